@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.engine.trees import flatten
+from tinygrad_de.programs.trees import flatten
 
 JIT, EAGER, TORCH = "jit", "eager", "torch"
 CHECKED_STEPS, TOLERANCE = 3, 1e-3

@@ -13,13 +13,13 @@ import numpy as np
 from tinygrad_de.engine.modes import current_mode, no_grad, observing
 from tinygrad_de.engine.tensor import Tensor, as_tensor
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.engine.trees import flatten, tree_map
 from tinygrad_de.nn import Module
 from tinygrad_de.nn.restoring import restoring
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops.contraction import CONTRACT
 from tinygrad_de.ops.elementwise import ADD, DIVIDE, MULTIPLY, SUBTRACT
 from tinygrad_de.ops.indexing import GATHER
+from tinygrad_de.programs.trees import flatten, tree_map
 
 # What a value depends on: nothing, parameters alone, or the input. A result has the highest kind among its inputs.
 CONSTANT, WEIGHT, SIGNAL = range(3)

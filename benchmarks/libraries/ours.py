@@ -5,7 +5,7 @@ import tinygrad_de.nn.functional as F
 from benchmarks.cases import LEARNING_RATES
 from benchmarks.timing import Runner
 from tinygrad_de import nn, optim
-from tinygrad_de.engine.trees import flatten
+from tinygrad_de.programs.trees import flatten
 
 
 class LastLSTM(nn.Module):

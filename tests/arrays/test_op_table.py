@@ -10,9 +10,9 @@ import pytest
 import tinygrad_de as td
 from tests import cupy_stand_in
 from tests.op_table import CASES, DIFFERENTIABLE
-from tinygrad_de.engine.replay import tracing
-from tinygrad_de.engine.tracing import Program
 from tinygrad_de.ops import PRIMITIVES
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import tracing
 
 STEP = 1e-6
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11}

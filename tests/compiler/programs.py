@@ -7,9 +7,9 @@ import tinygrad_de.nn.functional as F
 from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
 from tinygrad_de.compiler.cpu.target import host
 from tinygrad_de.compiler.simplify import simplify
-from tinygrad_de.engine.replay import tracing
 from tinygrad_de.engine.tensor import read
-from tinygrad_de.engine.tracing import Program
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import tracing
 
 SIZES = [1, 2, 3, 5, 8, 9, 16, 21, 37]
 

@@ -6,9 +6,9 @@ import pytest
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tinygrad_de import nn
-from tinygrad_de.engine.trees import flatten
 from tinygrad_de.files.exporting.converters import CONVERTERS
 from tinygrad_de.ops import PRIMITIVES
+from tinygrad_de.programs.trees import flatten
 
 
 @pytest.fixture

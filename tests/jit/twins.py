@@ -3,7 +3,7 @@
 import numpy as np
 
 import tinygrad_de as td
-from tinygrad_de.engine.trees import flatten
+from tinygrad_de.programs.trees import flatten
 
 
 def plain(tree):

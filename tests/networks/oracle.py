@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import tinygrad_de as td
-from tinygrad_de.engine.trees import flatten
+from tinygrad_de.programs.trees import flatten
 
 torch.set_num_threads(1)
 

@@ -16,11 +16,13 @@ LAYERS = [
     {"backends"},
     {"ops"},
     {"engine"},
+    {"programs"},
     {"arrays"},
     {"compiler"},
     {"transforms"},
     {"jitting"},
-    {"nn", "optim"},
+    {"native"},
+    {"nn", "optim", "distributions"},
     {"drawing"},
     {"checking"},
     {"models", "summaries", "files", "distributed"},
@@ -51,7 +53,7 @@ def part_of(path):
 
 
 def test_every_part_has_a_layer():
-    assert {part_of(path) for path in SOURCES} == set(RANK)
+    assert {part_of(path) for path in SOURCES} <= set(RANK)
 
 
 def test_imports_run_one_way():

@@ -3,9 +3,9 @@
 import numpy as np
 
 import tinygrad_de as td
-from tinygrad_de.engine.replay import replay
-from tinygrad_de.engine.trees import flatten, tree_map
-from tinygrad_de.transforms.capture import capture
+from tinygrad_de.programs.capture import capture
+from tinygrad_de.programs.replay import replay
+from tinygrad_de.programs.trees import flatten, tree_map
 
 
 def normal(*shape, seed=0):

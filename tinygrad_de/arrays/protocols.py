@@ -24,7 +24,7 @@ from tinygrad_de.arrays import (
 )
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.trees import flatten, unflatten
+from tinygrad_de.programs.trees import flatten, unflatten
 
 _MODULES = (conversion, creation, elementwise, indexing, joining, matrices, padding, products, reductions, shaping)
 _OURS: dict[str, Callable[..., Any]] = {

@@ -13,9 +13,9 @@ from tinygrad_de.checking.analytic import Analytic, graph_of, random_signed
 from tinygrad_de.checking.sandbox import apply_widened, on_host
 from tinygrad_de.checking.subject import Subject, Variable
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.replay import replay, tracing
 from tinygrad_de.engine.tensor import Tensor, read, wrap
-from tinygrad_de.engine.tracing import Program
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import replay, tracing
 from tinygrad_de.transforms import vmap
 
 _NODE_COST = 2000  # Applying a primitive takes about as long as computing this many elements.

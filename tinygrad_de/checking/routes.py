@@ -13,8 +13,8 @@ from tinygrad_de.checking.sandbox import apply_widened, on_host
 from tinygrad_de.checking.subject import Run, Subject
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.replay import replay
 from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.programs.replay import replay
 from tinygrad_de.transforms import jvp
 
 

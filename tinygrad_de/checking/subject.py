@@ -17,13 +17,13 @@ from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.graph import Leaf, Node, ancestors, next_order
 from tinygrad_de.engine.modes import current_mode, observing
-from tinygrad_de.engine.replay import apply_step, replay
 from tinygrad_de.engine.tensor import Tensor, snapshot, wrap
 from tinygrad_de.engine.tracing import Symbol
-from tinygrad_de.engine.trees import Structure, flatten, unflatten
 from tinygrad_de.nn.module import Module
 from tinygrad_de.nn.signatures import argument_names
 from tinygrad_de.ops import Spec
+from tinygrad_de.programs.replay import apply_step, replay
+from tinygrad_de.programs.trees import Structure, flatten, unflatten
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
+from tinygrad_de.programs.program import Program
 
 Axis = tuple[Symbol, int]
 

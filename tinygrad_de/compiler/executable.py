@@ -10,8 +10,9 @@ from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.threads import get_num_threads
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import DType, Shape
+from tinygrad_de.programs.program import Program
 
 _WORTH_ALIGNING = 256
 

@@ -10,8 +10,9 @@ from tinygrad_de.compiler.expressions import Buffer, Value, View, dense_strides,
 from tinygrad_de.compiler.plan import Loop, Plan
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.workspace import Workspace
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
+from tinygrad_de.programs.program import Program
 
 _WIDEST_CPU_VECTOR = 64
 _CACHED_BYTES = 512 * 1024

@@ -20,9 +20,10 @@ from tinygrad_de.compiler.plan import HostCall, Kernel, Plan
 from tinygrad_de.compiler.scattering import Piece, Scattered, scaled
 from tinygrad_de.compiler.workspace import HEAVIEST_EXPRESSION, Workspace
 from tinygrad_de.engine.dtypes import INT64
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape, Spec, movement
 from tinygrad_de.ops.elementwise import ADD
+from tinygrad_de.programs.program import Program
 
 _ATTEMPTS = 3
 _MOST_STEPS_TO_RETRY = 1500

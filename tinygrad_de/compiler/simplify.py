@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tinygrad_de.engine.graph import next_order
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops.elementwise import IDENTITY
 from tinygrad_de.ops.movement import BROADCAST, PICK, RESHAPE
+from tinygrad_de.programs.program import Program
 
 
 def simplify(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:

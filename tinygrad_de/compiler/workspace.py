@@ -13,8 +13,9 @@ from tinygrad_de.compiler.fusion import Timeline
 from tinygrad_de.compiler.layout import Habits
 from tinygrad_de.compiler.plan import Plan
 from tinygrad_de.compiler.scattering import Scattered
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
+from tinygrad_de.programs.program import Program
 
 HEAVIEST_EXPRESSION = 100
 _MASKS = frozenset({"cast", "equal", "not_equal", "less", "less_equal"})

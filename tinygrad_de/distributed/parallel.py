@@ -11,9 +11,9 @@ from tinygrad_de.arrays.padding import pad
 from tinygrad_de.distributed import world
 from tinygrad_de.distributed.collectives import localized, summed
 from tinygrad_de.engine.tensor import Tensor, as_tensor
-from tinygrad_de.engine.trees import flatten, unflatten
 from tinygrad_de.nn.functional.normalization import JOINED
 from tinygrad_de.nn.module import Module
+from tinygrad_de.programs.trees import flatten, unflatten
 
 
 class DataParallel(Module):

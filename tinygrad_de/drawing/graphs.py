@@ -21,8 +21,8 @@ from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.engine.trees import flatten
 from tinygrad_de.jitting.function import Jitted
+from tinygrad_de.programs.trees import flatten
 
 _EDGE_LENGTH_PER_NODE = 10
 

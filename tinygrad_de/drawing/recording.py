@@ -10,9 +10,9 @@ import numpy as np
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import Scope, current_mode, using
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.trees import flatten, tree_map
 from tinygrad_de.nn.restoring import restoring
 from tinygrad_de.ops import Primitive
+from tinygrad_de.programs.trees import flatten, tree_map
 
 
 class Value(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.trees import MAX_DEPTH
+from tinygrad_de.programs.trees import MAX_DEPTH
 
 
 def host_array(value: Any) -> np.ndarray:

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from tinygrad_de.engine.modes import current_mode, user_site, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.engine.trees import flatten
 from tinygrad_de.jitting.source import Miss
 from tinygrad_de.jitting.values import FLOATS, History
+from tinygrad_de.programs.trees import flatten
 
 if TYPE_CHECKING:
     from tinygrad_de.jitting.specialisation import Specialisation, Writer

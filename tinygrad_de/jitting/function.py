@@ -9,10 +9,10 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from tinygrad_de.engine.modes import current_mode
-from tinygrad_de.engine.tracing import Program
 from tinygrad_de.jitting.cache import Cache, PatientCache
 from tinygrad_de.jitting.source import Miss
 from tinygrad_de.jitting.values import Opaque
+from tinygrad_de.programs.program import Program
 
 if TYPE_CHECKING:
     from tinygrad_de.jitting.specialisation import Writer

@@ -8,11 +8,11 @@ from typing import Any
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, wrap
-from tinygrad_de.engine.tracing import Program
 from tinygrad_de.jitting.cache import Cache
 from tinygrad_de.jitting.function import entry_point
 from tinygrad_de.ops import PRIMITIVES
 from tinygrad_de.ops.movement import PICK
+from tinygrad_de.programs.program import Program
 from tinygrad_de.transforms.call import CALL, vjp_program
 
 

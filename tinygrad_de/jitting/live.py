@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tinygrad_de.engine.graph import Node, ancestors
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.tracing import INPUT, Program, Symbol, Trace, TraceError
+from tinygrad_de.engine.tracing import INPUT, Symbol, Trace, TraceError
+from tinygrad_de.programs.program import Program
 
 
 @dataclass

@@ -12,16 +12,17 @@ import numpy as np
 
 from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.replay import tracing
 from tinygrad_de.engine.tensor import Tensor, wrap
-from tinygrad_de.engine.tracing import Constant, Program, Symbol, Trace, TraceError
-from tinygrad_de.engine.trees import Structure, flatten
+from tinygrad_de.engine.tracing import Constant, Symbol, Trace, TraceError
 from tinygrad_de.jitting.holders import Holder, Items, Place
 from tinygrad_de.jitting.live import Live, find_live
 from tinygrad_de.jitting.slots import host_array
 from tinygrad_de.jitting.snapshot import Snapshot
 from tinygrad_de.jitting.standins import Impostor, Number
 from tinygrad_de.jitting.values import is_atom, same, same_contents
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import tracing
+from tinygrad_de.programs.trees import Structure, flatten
 
 
 def proxy_for(value: Any, path: str) -> Tensor:

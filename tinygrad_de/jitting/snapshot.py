@@ -34,7 +34,6 @@ import numpy as np
 
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.engine.trees import MAX_DEPTH
 from tinygrad_de.jitting.holders import (
     ABSENT,
     Attributes,
@@ -63,6 +62,7 @@ from tinygrad_de.jitting.origins import (
 from tinygrad_de.jitting.randomness import generator_at
 from tinygrad_de.jitting.values import FLOATS, Opaque, all_atoms, is_atom
 from tinygrad_de.ops import Primitive
+from tinygrad_de.programs.trees import MAX_DEPTH
 
 MAX_PLACES = 100_000
 LONG = 64

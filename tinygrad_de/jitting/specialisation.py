@@ -15,8 +15,7 @@ from tinygrad_de.compiler.executable import Executable, compile_program, fingerp
 from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.tracing import Constant, Program, Symbol, TraceError
-from tinygrad_de.engine.trees import Structure
+from tinygrad_de.engine.tracing import Constant, Symbol, TraceError
 from tinygrad_de.jitting.capture import Capture
 from tinygrad_de.jitting.guards import Guards
 from tinygrad_de.jitting.holders import Cell, Globals, Holder
@@ -24,6 +23,8 @@ from tinygrad_de.jitting.linking import linker
 from tinygrad_de.jitting.slots import SMALL, Slot
 from tinygrad_de.jitting.source import Source
 from tinygrad_de.jitting.standins import Data
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.trees import Structure
 
 
 class Specialisation(NamedTuple):

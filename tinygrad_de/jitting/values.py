@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.trees import MAX_DEPTH
+from tinygrad_de.programs.trees import MAX_DEPTH
 
 if TYPE_CHECKING:
     from tinygrad_de.jitting.holders import Place

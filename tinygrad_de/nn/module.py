@@ -16,8 +16,8 @@ from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import call_in_scope, current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, wrap
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.engine.trees import MAX_DEPTH
 from tinygrad_de.ops import Spec
+from tinygrad_de.programs.trees import MAX_DEPTH
 
 __all__ = ["Module", "Parameter"]
 

@@ -8,7 +8,7 @@ from tinygrad_de.arrays.creation import zeros
 from tinygrad_de.arrays.joining import concatenate, split, stack
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.jitting.heavy import native_from
+from tinygrad_de.native.heavy import native_from
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, one_of, whole
 from tinygrad_de.nn.init import uniform_parameter

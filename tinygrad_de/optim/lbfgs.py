@@ -12,11 +12,11 @@ from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.engine.trees import tree_map
 from tinygrad_de.jitting.values import Opaque
 from tinygrad_de.optim.base import Optimizer, Params, check_keys, check_kind, saved_tensor
 from tinygrad_de.optim.groups import checked_count, checked_number
 from tinygrad_de.optim.line_search import Trial, strong_wolfe
+from tinygrad_de.programs.trees import tree_map
 
 _LEAST_CURVATURE = 1e-10  # A pair with less would make the inverse Hessian indefinite or huge.
 

@@ -17,10 +17,10 @@ from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.autodiff import fresh_variable, gradients
 from tinygrad_de.engine.graph import Leaf, ancestors
 from tinygrad_de.engine.modes import current_mode, no_grad, using
-from tinygrad_de.engine.replay import tracing
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
-from tinygrad_de.engine.trees import flatten, tree_map
 from tinygrad_de.optim import Optimizer
+from tinygrad_de.programs.replay import tracing
+from tinygrad_de.programs.trees import flatten, tree_map
 from tinygrad_de.training.data import check_count
 from tinygrad_de.transforms import scan, vmap
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeAlias
 from tinygrad_de.engine.dispatch import apply, pick
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.ops import Primitive, Spec
+from tinygrad_de.programs.leaves import zeros
 from tinygrad_de.transforms.batching import RULES, Batch
-from tinygrad_de.transforms.leaves import zeros
 from tinygrad_de.transforms.vectorizing import vmap
 
 FlatRule: TypeAlias = Callable[[list[Tensor], list[Tensor], list[Tensor]], Sequence[Tensor | None]]

@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tinygrad_de.engine.dispatch import apply
-from tinygrad_de.engine.replay import apply_step, replay
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import IDENTITY
 from tinygrad_de.ops.indexing import GATHER
 from tinygrad_de.ops.movement import BROADCAST, IOTA, PICK, RESHAPE
-from tinygrad_de.transforms.leaves import move_axis
+from tinygrad_de.programs.leaves import move_axis
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import apply_step, replay
 
 
 def repeated(x: Tensor, size: int) -> Tensor:

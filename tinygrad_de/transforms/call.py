@@ -8,13 +8,13 @@ from typing import Any
 from tinygrad_de.engine.autodiff import fresh_variable, gradients
 from tinygrad_de.engine.dispatch import apply, pick
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.replay import apply_step, replay
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.tracing import Program
 from tinygrad_de.ops import Primitive, Spec
 from tinygrad_de.ops.movement import TRANSPOSE
+from tinygrad_de.programs.capture import blank, capture, capture_rule, on_one_device, run_on_arrays
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import apply_step, replay
 from tinygrad_de.transforms.batching import RULES, Batch, replay_batched
-from tinygrad_de.transforms.capture import blank, capture, capture_rule, on_one_device, run_on_arrays
 from tinygrad_de.transforms.derivatives import named_like
 
 

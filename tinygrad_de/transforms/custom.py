@@ -15,15 +15,15 @@ from tinygrad_de.arrays.arguments import fits
 from tinygrad_de.engine.autodiff import ON_TENSORS, unbroadcast
 from tinygrad_de.engine.dtypes import as_dtype
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.replay import replay
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.engine.trees import flatten
 from tinygrad_de.ops import Shape
+from tinygrad_de.programs.capture import blank, capture
+from tinygrad_de.programs.leaves import ARRAYS, NUMERIC, Layout, operand, split, zeros
+from tinygrad_de.programs.replay import replay
+from tinygrad_de.programs.trees import flatten
 from tinygrad_de.transforms.attaching import attach, captured_error, refusing
-from tinygrad_de.transforms.capture import blank, capture
 from tinygrad_de.transforms.host import HostFunction, call_on_host, with_plain_floats
-from tinygrad_de.transforms.leaves import ARRAYS, NUMERIC, Layout, operand, split, zeros
 
 RuleT = TypeVar("RuleT", bound=Callable[..., Any])
 

@@ -11,7 +11,7 @@ from tinygrad_de.engine.dispatch import SCALARS, scalar
 from tinygrad_de.engine.graph import Leaf, ancestors, next_order
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, snapshot
-from tinygrad_de.transforms.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
+from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
 
 Argnums: TypeAlias = int | Sequence[int]
 

@@ -16,8 +16,8 @@ from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import StandIn
 from tinygrad_de.ops import DType, Primitive, Shape, Spec
+from tinygrad_de.programs.leaves import Layout
 from tinygrad_de.transforms.batching import RULES, Batch, along_axes
-from tinygrad_de.transforms.leaves import Layout
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.ops.movement import IOTA
+from tinygrad_de.programs.leaves import move_axis
 from tinygrad_de.transforms.derivatives import Argnums, Linearization, linearize, named_like
-from tinygrad_de.transforms.leaves import move_axis
 from tinygrad_de.transforms.vectorizing import vmap
 
 _FEW_OUTPUTS = 256  # Up to here reverse mode is cheap whatever the inputs, and it works with every custom rule.

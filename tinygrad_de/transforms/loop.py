@@ -8,18 +8,19 @@ from typing import Any
 
 from tinygrad_de.engine.dispatch import apply, pick
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.replay import apply_step, replay
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops.contraction import CONTRACT
 from tinygrad_de.ops.elementwise import ADD, IDENTITY, NEGATIVE, SUBTRACT
 from tinygrad_de.ops.indexing import SCATTER
 from tinygrad_de.ops.loop import LOOP
 from tinygrad_de.ops.movement import BROADCAST, CONCATENATE, PICK, RESHAPE, TRANSPOSE, WINDOWS
 from tinygrad_de.ops.reduction import SUM
+from tinygrad_de.programs.capture import dependents
+from tinygrad_de.programs.leaves import zeros
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import apply_step, replay
 from tinygrad_de.transforms.batching import repeated, replay_batched, with_new_label
-from tinygrad_de.transforms.capture import dependents
-from tinygrad_de.transforms.leaves import zeros
 
 MAX_STACKED_BYTES = 1 << 26
 """Work stays inside the loop if moving it out would make an array larger than this. Long loops then stay small."""

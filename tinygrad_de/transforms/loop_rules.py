@@ -9,15 +9,16 @@ from tinygrad_de.backends import Array
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.dispatch import pick
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.replay import replay
 from tinygrad_de.engine.tensor import Tensor, wrap
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops.elementwise import TRANSCENDENTAL
 from tinygrad_de.ops.loop import LOOP
 from tinygrad_de.ops.movement import PICK
+from tinygrad_de.programs.capture import Blank, blank, capture_rule, passes_gradients
+from tinygrad_de.programs.leaves import move_axis, zeros
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import replay
 from tinygrad_de.transforms.batching import RULES, Batch, repeated, replay_batched
-from tinygrad_de.transforms.capture import Blank, blank, capture_rule, passes_gradients
-from tinygrad_de.transforms.leaves import move_axis, zeros
 from tinygrad_de.transforms.loop import build_loop, reached, unroll
 
 

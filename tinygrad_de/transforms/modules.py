@@ -8,8 +8,8 @@ from typing import Any
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, snapshot
-from tinygrad_de.engine.trees import tree_map
-from tinygrad_de.transforms.leaves import zeros
+from tinygrad_de.programs.leaves import zeros
+from tinygrad_de.programs.trees import tree_map
 from tinygrad_de.transforms.vectorizing import vmap
 
 

@@ -11,11 +11,11 @@ from tinygrad_de.engine.dispatch import apply, promote
 from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, snapshot
-from tinygrad_de.engine.tracing import Program
 from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
+from tinygrad_de.programs.capture import Captured, blank, capture, on_one_device, passes_gradients
+from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
+from tinygrad_de.programs.program import Program
 from tinygrad_de.transforms.attaching import attach, refusing
-from tinygrad_de.transforms.capture import Captured, blank, capture, on_one_device, passes_gradients
-from tinygrad_de.transforms.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
 from tinygrad_de.transforms.loop import build_loop, each_row, reached
 
 _UPDATED_PARAMETER = refusing(

@@ -11,15 +11,16 @@ import numpy as np
 from tinygrad_de.arrays import random
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.replay import replay
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.tracing import Program, TraceError
-from tinygrad_de.engine.trees import flatten, unflatten
+from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.ops.movement import IOTA
+from tinygrad_de.programs.capture import Captured, blank, capture
+from tinygrad_de.programs.leaves import ARRAYS, NUMERIC, Layout, move_axis, operand
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import replay
+from tinygrad_de.programs.trees import flatten, unflatten
 from tinygrad_de.transforms.batching import repeated, replay_batched
-from tinygrad_de.transforms.capture import Captured, blank, capture
 from tinygrad_de.transforms.derivatives import named_like
-from tinygrad_de.transforms.leaves import ARRAYS, NUMERIC, Layout, move_axis, operand
 
 _AXIS = (int, np.integer, NoneType)
 

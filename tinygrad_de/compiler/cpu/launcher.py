@@ -24,9 +24,9 @@ from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import HostCall, Kernel, Launch, Loop, Plan
 from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.tracing import Program
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.indexing import range_error
+from tinygrad_de.programs.program import Program
 
 _WORTH_THREADS = 150_000  # Cycles. A shorter program loses more by moving its data between cores than it gains.
 _ALWAYS_THREADS = 4_000_000

@@ -14,7 +14,7 @@ from tinygrad_de.compiler.memory import aligned_scratch
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.engine.dtypes import BYTE
-from tinygrad_de.engine.tracing import Program
+from tinygrad_de.programs.program import Program
 
 
 def compile_strided(

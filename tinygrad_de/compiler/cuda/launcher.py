@@ -19,10 +19,10 @@ from tinygrad_de.compiler.lowering import lower
 from tinygrad_de.compiler.plan import HostCall, Instruction, Kernel, Launch, Loop, Plan
 from tinygrad_de.engine.dtypes import BYTE, INT64
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.tracing import Program
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.indexing import range_error
 from tinygrad_de.ops.movement import TRANSFER
+from tinygrad_de.programs.program import Program
 
 _WARP_BYTES = 128
 _NEVER_WAITING = ("cumsum", "argsort")

@@ -20,8 +20,9 @@ from tinygrad_de.backends.cpu import quiet_context
 from tinygrad_de.compiler.cuda.launcher import Launcher, plan_for
 from tinygrad_de.compiler.plan import HostCall, Loop, Plan
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.tracing import INPUT, Program, Symbol
+from tinygrad_de.engine.tracing import INPUT, Symbol
 from tinygrad_de.ops.movement import TRANSFER
+from tinygrad_de.programs.program import Program
 
 Values = dict[Symbol, Array]
 

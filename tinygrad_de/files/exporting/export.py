@@ -8,16 +8,17 @@ import numpy as np
 from tinygrad_de.arrays import random
 from tinygrad_de.backends import move
 from tinygrad_de.engine.modes import no_grad
-from tinygrad_de.engine.replay import tracing
 from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap
-from tinygrad_de.engine.tracing import Program, Symbol
-from tinygrad_de.engine.trees import flatten, unflatten
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.files.atomic import FilePath, write_atomically
 from tinygrad_de.files.exporting.steps import ExportError, merge
 from tinygrad_de.nn.module import Module
 from tinygrad_de.nn.restoring import Restorer
 from tinygrad_de.ops import Spec
 from tinygrad_de.ops.movement import LITERAL
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import tracing
+from tinygrad_de.programs.trees import flatten, unflatten
 
 _BATCHES = (2, 5, 12)  # Two fix a line through any size, and the rest check it.
 _LARGE_BATCH = 10_007  # It shows up a limit such as x[:100]. Traces hold no data, so it costs nothing.

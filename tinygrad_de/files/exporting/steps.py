@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tinygrad_de.engine.tracing import Program, Symbol
+from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import PRIMITIVES, DType
 from tinygrad_de.ops.movement import LITERAL
+from tinygrad_de.programs.program import Program
 
 Size: TypeAlias = Any
 """An int, or an array with its value in each trace. Arithmetic works on both."""

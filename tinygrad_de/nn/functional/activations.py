@@ -8,7 +8,7 @@ from tinygrad_de.arrays.joining import split
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.jitting.heavy import MANY_PASSES, native_from
+from tinygrad_de.native.heavy import MANY_PASSES, native_from
 from tinygrad_de.nn.functional.arguments import floats, one_of
 from tinygrad_de.ops.reduction import MAX, SUM
 

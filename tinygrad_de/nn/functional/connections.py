@@ -19,7 +19,7 @@ from tinygrad_de.arrays.joining import tile
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.jitting.heavy import WINDOWED, native_from
+from tinygrad_de.native.heavy import WINDOWED, native_from
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Padding,

@@ -10,7 +10,7 @@ from tinygrad_de.engine.dispatch import apply, binary, scalar
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.jitting.heavy import MANY_PASSES, MANY_STEPS, native_from
+from tinygrad_de.native.heavy import MANY_PASSES, MANY_STEPS, native_from
 from tinygrad_de.nn.functional.activations import log_softmax, softplus_pair
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of, whole
 from tinygrad_de.ops.elementwise import CAST, CHAIN, EQUAL, NOT_EQUAL, WHERE

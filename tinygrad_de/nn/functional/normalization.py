@@ -12,7 +12,7 @@ from tinygrad_de.arrays.elementwise import maximum, sqrt
 from tinygrad_de.arrays.linalg import norm
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.jitting.heavy import MANY_PASSES, native_from
+from tinygrad_de.native.heavy import MANY_PASSES, native_from
 from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats, whole
 from tinygrad_de.ops import Shape
 

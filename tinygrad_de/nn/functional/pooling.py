@@ -10,7 +10,7 @@ from tinygrad_de.arrays.creation import ones
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.jitting.heavy import WINDOWED, native_from
+from tinygrad_de.native.heavy import WINDOWED, native_from
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Padding,

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import MODE, Mode, current_mode, using
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.engine.tracing import Program, Symbol, Trace
+from tinygrad_de.engine.tracing import Symbol, Trace
+from tinygrad_de.programs.program import Program
 
 
 @contextmanager

@@ -12,10 +12,10 @@ from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap
 from tinygrad_de.engine.tracing import StandIn
-from tinygrad_de.engine.trees import Structure, flatten, unflatten
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import IDENTITY
 from tinygrad_de.ops.movement import BROADCAST, TRANSPOSE
+from tinygrad_de.programs.trees import Structure, flatten, unflatten
 
 ARRAYS = (Tensor, np.ndarray)
 NUMERIC = (*ARRAYS, *SCALARS)

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.replay import apply_step, replay, tracing
 from tinygrad_de.engine.tensor import Tensor, read, snapshot, wrap, write
-from tinygrad_de.engine.tracing import Program, Symbol, TraceError
+from tinygrad_de.engine.tracing import Symbol, TraceError
 from tinygrad_de.ops import DType, Shape, Spec
 from tinygrad_de.ops.movement import PICK
-from tinygrad_de.transforms.leaves import Layout, assignable, split, untracked
+from tinygrad_de.programs.leaves import Layout, assignable, split, untracked
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import apply_step, replay, tracing
 
 
 class Blank(NamedTuple):

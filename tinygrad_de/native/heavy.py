@@ -13,12 +13,13 @@ from numpy import ndarray
 
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.replay import apply_step, tracing
 from tinygrad_de.engine.tensor import Tensor, read, wrap
-from tinygrad_de.engine.tracing import Constant, Program, Symbol, Trace
-from tinygrad_de.engine.trees import flatten
+from tinygrad_de.engine.tracing import Constant, Symbol, Trace
 from tinygrad_de.jitting.values import Opaque
 from tinygrad_de.ops import Primitive
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import apply_step, tracing
+from tinygrad_de.programs.trees import flatten
 from tinygrad_de.transforms.call import vjp_program
 
 P = ParamSpec("P")

@@ -1,0 +1,1 @@
+"""Functions as data: capturing one as a program, replaying it, and running code without leaving a mark."""
