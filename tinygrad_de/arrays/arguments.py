@@ -22,6 +22,15 @@ def as_integers(values: Any, operation: str) -> Shape:
         raise TypeError(f"{operation}: expected an integer or a sequence of integers, got {values!r}") from None
 
 
+def as_count(operation: str, name: str, value: Any, least: int = 1) -> int:
+    """An integer of at least `least`."""
+    if not hasattr(value, "__index__") or isinstance(value, bool):
+        raise TypeError(f"{operation}: {name} must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"{operation}: {name} must be at least {least}, got {value}")
+    return operator.index(value)
+
+
 def as_shape(shape: Any, operation: str) -> Shape:
     sizes = as_integers(shape, operation)
     if sizes and min(sizes) < 0:

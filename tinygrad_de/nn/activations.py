@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.nn import functional as F
-from tinygrad_de.nn.functional.arguments import whole
 from tinygrad_de.nn.module import Module, Parameter
 
 __all__ = [
@@ -184,7 +184,7 @@ class PReLU(Module):
     """`F.prelu`, with one learned slope or one for each channel."""
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
-        self.weight = Parameter(np.full(whole("PReLU", "num_parameters", num_parameters), init, np.float32))
+        self.weight = Parameter(np.full(as_count("PReLU", "num_parameters", num_parameters), init, np.float32))
 
     def forward(self, x: TensorLike) -> Tensor:
         return F.prelu(x, self.weight)

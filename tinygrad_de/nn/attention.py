@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.creation import zeros
 from tinygrad_de.arrays.joining import split
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn import init
 from tinygrad_de.nn.dense import Linear
-from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, whole
+from tinygrad_de.nn.functional.arguments import check_fraction, check_shape
 from tinygrad_de.nn.functional.attention import attention_weights
 from tinygrad_de.nn.module import Module, Parameter
 
@@ -43,12 +44,12 @@ class MultiheadAttention(Module):
         vdim: int | None = None,
         batch_first: bool = False,
     ) -> None:
-        if whole(_NAME, "embed_dim", embed_dim) % whole(_NAME, "num_heads", num_heads):
+        if as_count(_NAME, "embed_dim", embed_dim) % as_count(_NAME, "num_heads", num_heads):
             raise ValueError(f"{_NAME}: num_heads={num_heads} must divide embed_dim={embed_dim}")
         check_fraction(_NAME, "dropout", dropout)
         self.embed_dim, self.num_heads, self.dropout, self.batch_first = embed_dim, num_heads, dropout, batch_first
-        self.kdim = embed_dim if kdim is None else whole(_NAME, "kdim", kdim)
-        self.vdim = embed_dim if vdim is None else whole(_NAME, "vdim", vdim)
+        self.kdim = embed_dim if kdim is None else as_count(_NAME, "kdim", kdim)
+        self.vdim = embed_dim if vdim is None else as_count(_NAME, "vdim", vdim)
         if self.kdim == self.vdim == embed_dim:
             self.in_proj_weight = _projection(3 * embed_dim, embed_dim)
         else:

@@ -5,9 +5,10 @@ from typing import Any, Self
 import numpy as np
 
 from tinygrad_de.arrays import random
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.nn import functional as F
-from tinygrad_de.nn.functional.arguments import per_axis, whole
+from tinygrad_de.nn.functional.arguments import per_axis
 from tinygrad_de.nn.init import uniform_parameter
 from tinygrad_de.nn.module import Module, Parameter
 
@@ -24,8 +25,8 @@ class Linear(Module):
     _weight_order = 1
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
-        self.in_features = whole(type(self).__name__, "in_features", in_features, 0)
-        self.out_features = whole(type(self).__name__, "out_features", out_features, 0)
+        self.in_features = as_count(type(self).__name__, "in_features", in_features, 0)
+        self.out_features = as_count(type(self).__name__, "out_features", out_features, 0)
         self.weight = uniform_parameter((self.out_features, self.in_features)[:: self._weight_order], in_features)
         self.bias = uniform_parameter((self.out_features,), in_features) if bias else None
 
@@ -133,8 +134,8 @@ class Embedding(Module):
     """A table of vectors, looked up by integer id. Row `padding_idx` starts at zero and gets no gradient."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
-        self.num_embeddings = whole("Embedding", "num_embeddings", num_embeddings)
-        self.embedding_dim = whole("Embedding", "embedding_dim", embedding_dim)
+        self.num_embeddings = as_count("Embedding", "num_embeddings", num_embeddings)
+        self.embedding_dim = as_count("Embedding", "embedding_dim", embedding_dim)
         self.padding_idx = padding_idx
         table = random.normal(0, 1, (self.num_embeddings, self.embedding_dim))
         if padding_idx is not None:

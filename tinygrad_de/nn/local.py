@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.nn import functional as F
-from tinygrad_de.nn.functional.arguments import Padding, Sizes, one_of, per_axis, whole
+from tinygrad_de.nn.functional.arguments import Padding, Sizes, one_of, per_axis
 from tinygrad_de.nn.functional.connections import geometry
 from tinygrad_de.nn.functional.padding import NUMPY_MODES, padding_widths
 from tinygrad_de.nn.init import uniform_parameter
@@ -38,8 +39,8 @@ class _Windowed(Module):
         self, in_channels: int, out_channels: int, kernel_size: Sizes, stride: Sizes, padding: Padding, dilation: Sizes
     ) -> None:
         name = type(self).__name__
-        self.in_channels = whole(name, "in_channels", in_channels)
-        self.out_channels = whole(name, "out_channels", out_channels)
+        self.in_channels = as_count(name, "in_channels", in_channels)
+        self.out_channels = as_count(name, "out_channels", out_channels)
         self.kernel_size, self.stride = self._sizes("kernel_size", kernel_size), self._sizes("stride", stride)
         self.padding: Any = padding
         widths = padding_widths(name, padding, self.kernel_size, self.kernel_size, self.stride)
@@ -59,7 +60,7 @@ class _Windowed(Module):
 
     def _set_groups(self, groups: int) -> None:
         name = type(self).__name__
-        if math.gcd(self.in_channels, self.out_channels) % whole(name, "groups", groups):
+        if math.gcd(self.in_channels, self.out_channels) % as_count(name, "groups", groups):
             raise ValueError(
                 f"{name}: groups={groups} must divide in_channels={self.in_channels} and "
                 f"out_channels={self.out_channels}"

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.nn import functional as F
-from tinygrad_de.nn.functional.arguments import Sizes, per_axis, whole
+from tinygrad_de.nn.functional.arguments import Sizes, per_axis
 from tinygrad_de.nn.module import Module, Parameter
 from tinygrad_de.ops import Shape
 
@@ -30,7 +31,7 @@ class _BatchNorm(Module):
         affine: bool = True,
         track_running_stats: bool = True,
     ) -> None:
-        self.num_features = whole(type(self).__name__, "num_features", num_features)
+        self.num_features = as_count(type(self).__name__, "num_features", num_features)
         self.eps, self.momentum = eps, momentum
         self.weight, self.bias = _filled(num_features, 1, affine), _filled(num_features, 0, affine)
         self.running_mean = Tensor(np.zeros(num_features, np.float32)) if track_running_stats else None
@@ -102,7 +103,7 @@ class GroupNorm(Module):
     """`F.group_norm` on (batch, channels, ...). With one channel in each group it is instance normalisation."""
 
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
-        if whole("GroupNorm", "num_channels", num_channels) % whole("GroupNorm", "num_groups", num_groups):
+        if as_count("GroupNorm", "num_channels", num_channels) % as_count("GroupNorm", "num_groups", num_groups):
             raise ValueError(f"GroupNorm: num_groups={num_groups} must divide num_channels={num_channels}")
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
         self.weight, self.bias = _filled(num_channels, 1, affine), _filled(num_channels, 0, affine)

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.creation import zeros
 from tinygrad_de.arrays.joining import concatenate, split, stack
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native.heavy import native_from
 from tinygrad_de.nn import functional as F
-from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, one_of, whole
+from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, one_of
 from tinygrad_de.nn.init import uniform_parameter
 from tinygrad_de.nn.module import Module
 from tinygrad_de.ops import Shape
@@ -67,8 +68,8 @@ class _Recurrence(Module):
     _state_parts = 1
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
-        self.input_size = whole(type(self).__name__, "input_size", input_size)
-        self.hidden_size = whole(type(self).__name__, "hidden_size", hidden_size)
+        self.input_size = as_count(type(self).__name__, "input_size", input_size)
+        self.hidden_size = as_count(type(self).__name__, "hidden_size", hidden_size)
         self.bias = bias
 
     def _add_weights(self, suffix: str, inputs: int) -> None:
@@ -158,7 +159,7 @@ class _Layers(_Recurrence):
     ) -> None:
         super().__init__(input_size, hidden_size, bias)
         check_fraction(type(self).__name__, "dropout", dropout)
-        self.num_layers = whole(type(self).__name__, "num_layers", num_layers)
+        self.num_layers = as_count(type(self).__name__, "num_layers", num_layers)
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
         for layer in range(num_layers):
             for suffix in self._suffixes(layer):

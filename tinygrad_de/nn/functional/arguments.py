@@ -1,10 +1,10 @@
 """Checks of the arguments that layers and their functions share."""
 
 import functools
-import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
@@ -26,18 +26,9 @@ def floats(*operands: TensorLike) -> Sequence[Tensor]:
     return found  # type: ignore[no-any-return]
 
 
-def whole(operation: str, name: str, value: Any, least: int = 1) -> int:
-    """An integer of at least `least`."""
-    if not hasattr(value, "__index__") or isinstance(value, bool):
-        raise TypeError(f"{operation}: {name} must be an integer, got {value!r}")
-    if value < least:
-        raise ValueError(f"{operation}: {name} must be at least {least}, got {value}")
-    return operator.index(value)
-
-
 def per_axis(operation: str, name: str, value: Any, rank: int, least: int = 1) -> Shape:
     """One integer for each of `rank` axes."""
-    return tuple(whole(operation, name, item, least) for item in spread(operation, name, value, rank))
+    return tuple(as_count(operation, name, item, least) for item in spread(operation, name, value, rank))
 
 
 def spread(operation: str, name: str, value: Any, rank: int) -> tuple[Any, ...]:

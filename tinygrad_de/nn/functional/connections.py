@@ -15,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.joining import tile
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
@@ -31,7 +32,6 @@ from tinygrad_de.nn.functional.arguments import (
     one_of,
     per_axis,
     planner,
-    whole,
 )
 from tinygrad_de.nn.functional.padding import NUMPY_MODES, Widths, pad_last, padding_widths, spans, window_counts
 from tinygrad_de.ops import Shape
@@ -148,7 +148,7 @@ def _plan(name: str, rank: int, sharing: str, x: Shape, weight: Shape, bias: Any
         )
     batch, channels, size = x[: -rank - 1], x[-rank - 1], x[-rank:]
     (units, field), taps = weight[own_axes:-rank], weight[-rank:]
-    if units % whole(name, "groups", groups):
+    if units % as_count(name, "groups", groups):
         raise ValueError(f"{name}: the weight's {units} channels do not divide into {groups} groups")
     inputs, outputs = (units, field * groups) if transposed else (field * groups, units)
     if channels != inputs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinygrad_de.arrays.arguments import fits, replaced
+from tinygrad_de.arrays.arguments import as_count, fits, replaced
 from tinygrad_de.arrays.elementwise import ceil, clip, exp, floor, log, log1p, maximum, where
 from tinygrad_de.engine.dispatch import apply, binary, scalar
 from tinygrad_de.engine.dtypes import INT64
@@ -12,7 +12,7 @@ from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native.heavy import MANY_PASSES, MANY_STEPS, native_from
 from tinygrad_de.nn.functional.activations import log_softmax, softplus_pair
-from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of, whole
+from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of
 from tinygrad_de.ops.elementwise import CAST, CHAIN, EQUAL, NOT_EQUAL, WHERE
 from tinygrad_de.ops.indexing import CHECK_RANGE
 from tinygrad_de.ops.movement import IOTA, RESHAPE
@@ -183,7 +183,9 @@ def _label_loss(
     # Primitives are applied directly: on a small batch, the array functions' checks would take longer than the work.
     count, device = shape[axis], costs.device
     labels = apply(RESHAPE, labels.astype(INT64), shape=replaced(shape, axis, 1))
-    counted = apply(NOT_EQUAL, labels, scalar(whole(operation, "ignore_index", ignore_index, -(2**63)), INT64, device))
+    counted = apply(
+        NOT_EQUAL, labels, scalar(as_count(operation, "ignore_index", ignore_index, -(2**63)), INT64, device)
+    )
     kept = apply(WHERE, counted, labels, scalar(0, INT64, device))
     apply(CHECK_RANGE, kept, low=0, high=count, what=f"{operation}: label")
     classes = apply(IOTA, size=count, dtype=INT64, device=device)

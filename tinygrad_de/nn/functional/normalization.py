@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.elementwise import maximum, sqrt
 from tinygrad_de.arrays.linalg import norm
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native.heavy import MANY_PASSES, native_from
-from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats, whole
+from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
 from tinygrad_de.ops import Shape
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
@@ -160,7 +161,7 @@ def group_norm(
     """Normalise each example of (batch, channels, ...) over each group of channels. Weight and bias are (channels,)."""
     (x,) = floats(x)
     (channels,) = _channels("group_norm", x)
-    if channels % whole("group_norm", "num_groups", num_groups):
+    if channels % as_count("group_norm", "num_groups", num_groups):
         raise ValueError(f"group_norm: the {channels} channels of {x.shape} do not divide into {num_groups} groups")
     grouped = x.reshape((x.shape[0], num_groups, channels // num_groups, *x.shape[2:]))
     y = _standardize(grouped, tuple(range(2, grouped.ndim)), eps)[0].reshape(x.shape)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.creation import ones
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.engine.dispatch import apply
@@ -21,7 +22,6 @@ from tinygrad_de.nn.functional.arguments import (
     per_axis,
     planner,
     spread,
-    whole,
 )
 from tinygrad_de.nn.functional.padding import Widths, pad_last, padding_widths, spans, window_counts
 from tinygrad_de.ops import Primitive, Shape
@@ -104,7 +104,7 @@ def _average_pool(rank: int) -> Callable[..., Tensor]:
         windows, asked, widths = _plan(name, rank, x.shape, kernel_size, stride, padding, 1, ceil_mode)
         total = _reduce_windows(SUM, pad_last(x, widths), windows)
         if divisor_override is not None:
-            return total / whole(name, "divisor_override", divisor_override)
+            return total / as_count(name, "divisor_override", divisor_override)
         counted = asked if count_include_pad else ((0, 0),) * rank
         if counted == widths:
             return total / math.prod(windows["sizes"])

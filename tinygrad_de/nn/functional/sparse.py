@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.creation import arange
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.indexing import checked_index
@@ -9,7 +10,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.nn.functional.arguments import check_shape, floats, whole
+from tinygrad_de.nn.functional.arguments import check_shape, floats
 from tinygrad_de.ops.indexing import GATHER, SCATTER
 
 __all__ = ["embedding", "one_hot", "shared_linear"]
@@ -42,7 +43,7 @@ def embedding(x: TensorLike, weight: TensorLike, padding_idx: int | None = None)
 @composite
 def one_hot(x: TensorLike, num_classes: int) -> Tensor:
     """Integer rows with a 1 at each label, of shape (*x.shape, num_classes)."""
-    labels = _checked("one_hot: label", x, whole("one_hot", "num_classes", num_classes))
+    labels = _checked("one_hot: label", x, as_count("one_hot", "num_classes", num_classes))
     return (labels[..., None] == arange(num_classes, device=labels.device)).astype(INT64)
 
 
