@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint types test-cpu test-cuda-host test-gpu docs bench bench-gpu
+.PHONY: demo test lint types test-cpu test-cuda-host test-browser test-gpu docs bench bench-gpu
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -20,11 +20,15 @@ types: $(VENV)/.extra-dev
 
 # One BLAS thread each, or the two workers fight over the cores.
 test-cpu: $(VENV)/.extra-dev
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --ignore tests/cuda_host $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --ignore tests/cuda_host --ignore tests/browser $(ARGS)
 
 # Compiles the generated CUDA and runs it on the CPU. Needs g++, and no GPU.
 test-cuda-host: $(VENV)/.extra-dev
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 tests/cuda_host
+
+# Drives the HTML drawings in headless Chromium.
+test-browser: $(VENV)/.extra-dev $(VENV)/.extra-browser
+	$(BIN)/python -m pytest -q tests/browser $(ARGS)
 
 docs: $(VENV)/.extra-dev
 	$(BIN)/mkdocs build --strict --quiet
@@ -36,7 +40,7 @@ bench: $(VENV)/.extra-dev
 # Files that never name a device are not even imported, so their libraries need not be there.
 test-gpu:
 	PYTHONPATH="$(CURDIR)" $(PYTHON) -m pytest -q -rs --gpu -p tests.device_only -p tests.cuda_host.optional_packages $(ARGS) \
-		$$(grep -rlwE 'device|cuda|checked' tests --include 'test_*.py')
+		$$(grep -rlwE 'device|cuda|checked' tests --include 'test_*.py' --exclude-dir browser)
 
 bench-gpu:
 	$(PYTHON) -m benchmarks --device cuda --output output/benchmarks-gpu.json $(or $(ARGS),workloads)
