@@ -22,6 +22,19 @@ def layer(name, *args, **options):
     return Layer(name, args, options)
 
 
+def training_step(loss_of, optimizer):
+    """Forward, backward and update, for any library with PyTorch's names."""
+
+    def step(*batch):
+        optimizer.zero_grad()
+        loss = loss_of(*batch)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
 @dataclass(frozen=True)
 class Case:
     """One thing to time, on random data.

@@ -10,6 +10,7 @@ import numpy as np
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
+from benchmarks.cases import training_step
 from benchmarks.libraries import ours
 from benchmarks.timing import EAGER, JIT, TORCH, Row
 from examples.resnet18 import ResNet18, pytorch_forward
@@ -29,14 +30,7 @@ def _batch(size):
 
 
 def _training_step(forward, optimizer, functional):
-    def step(x, y):
-        optimizer.zero_grad()
-        loss = functional.cross_entropy(forward(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return step
+    return training_step(lambda x, y: functional.cross_entropy(forward(x), y), optimizer)
 
 
 def _our_runners(size, training, device, jit):
@@ -80,4 +74,4 @@ def rows(device):
             JIT: functools.partial(_our_runners, size, training, device, jit=True),
             TORCH: functools.partial(_pytorch_runners, size, training, device),
         }
-        yield Row(f"resnet18 {'train' if training else 'infer'} batch {size}", "resnet18", contenders, (None, None))
+        yield Row(f"resnet18 {'train' if training else 'infer'} batch {size}", "resnet18", contenders)

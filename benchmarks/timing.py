@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_de.programs.trees import flatten
 
-JIT, EAGER, TORCH = "jit", "eager", "torch"
+JIT, EAGER, TORCH, COMPILED = "jit", "eager", "torch", "torch-compile"
 CHECKED_STEPS, TOLERANCE = 3, 1e-3
 BLOCK_SECONDS = 0.05
 PAUSE_SECONDS = 0.12  # Thread pools spin for a while after their last job, which would slow the next library.

@@ -34,23 +34,22 @@ def _adam(parameters, gradients, state):
     return updated, (count, means, squares)
 
 
-def _training_step(case, loss_of, parameters, place):
+def _training_step(loss_of, parameters, place, optimizer="Adam", dtype="float32", key=None):
     update, moments = _sgd, ()
-    if case.optimizer == "Adam":
-        update, moments = _adam, (np.zeros((), case.dtype), *[jax.tree.map(np.zeros_like, parameters) for _ in "mv"])
-    key = jax.random.key(0) if any(x.name == "Dropout" for x in case.layers) else None
+    if optimizer == "Adam":
+        update, moments = _adam, (np.zeros((), dtype), *[jax.tree.map(np.zeros_like, parameters) for _ in "mv"])
     state = place((parameters, moments, key))
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def pure_step(state, x, y):
+    def pure_step(state, *batch):
         parameters, moments, key = state
         key, drawn = (None, None) if key is None else jax.random.split(key)
-        loss, gradients = jax.value_and_grad(loss_of)(parameters, x, y, drawn)
+        loss, gradients = jax.value_and_grad(loss_of)(parameters, *batch, key=drawn)
         return (*update(parameters, gradients, moments), key), loss
 
-    def step(x, y):
+    def step(*batch):
         nonlocal state
-        state, loss = pure_step(state, x, y)
+        state, loss = pure_step(state, *batch)
         return loss
 
     return step
@@ -69,7 +68,8 @@ def _step_for(case, last, place):
         return case.loss_from(_LOSSES)(forward(parameters, x, key), y)
 
     if case.task == "train":
-        return _training_step(case, loss_of, parameters, place)
+        key = jax.random.key(0) if any(x.name == "Dropout" for x in case.layers) else None
+        return _training_step(loss_of, parameters, place, case.optimizer, case.dtype, key)
     pure = {
         "infer": lambda p, x, y: forward(p, x),
         "per_sample": jax.vmap(jax.grad(lambda p, x, y: loss_of(p, x[None], y[None])), (None, 0, 0)),
@@ -88,3 +88,33 @@ def runners(case, device):
         with context():
             step, batches = _step_for(case, last, place), batches if case.numpy_inputs else place(batches)
         yield Runner(step, batches, np.asarray, "channels last" * last, jax.block_until_ready, context)
+
+
+def _dense(weights, name, x):
+    return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+
+def _graph_loss(weights, x, sources, targets, y, key):
+    for name in ("rounds.0", "rounds.1"):
+        x = _dense(weights, name, x)
+        x = jax.nn.relu(x + jax.ops.segment_sum(x[sources], targets, len(x)) / 4)
+    return _LOSSES.cross_entropy(_dense(weights, "last", x), y)
+
+
+def _pinn_loss(weights, points, key):
+    def model(x):
+        for name in "024":
+            x = jnp.tanh(_dense(weights, name, x))
+        return _dense(weights, "6", x)
+
+    slope = jax.grad(lambda x: model(x).sum())
+    first, second = slope(points), jax.grad(lambda x: slope(x)[:, 0].sum())(points)
+    return jnp.mean((first[:, 1] + model(points)[:, 0] * first[:, 0] - 0.01 * second[:, 0]) ** 2)
+
+
+def network_runner(name, weights, batches):
+    """For "graph" and "pinn" of `networks.py`."""
+    place = functools.partial(jax.device_put, device=jax.devices("cpu")[0])
+    weights = {key: np.ascontiguousarray(array.T) for key, array in weights.items()}
+    step = _training_step({"graph": _graph_loss, "pinn": _pinn_loss}[name], weights, place)
+    return Runner(step, place(batches), np.asarray, wait=jax.block_until_ready)

@@ -2,7 +2,7 @@
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
-from benchmarks.cases import LEARNING_RATES
+from benchmarks.cases import LEARNING_RATES, training_step
 from benchmarks.timing import Runner
 from tinygrad_de import nn, optim
 from tinygrad_de.programs.trees import flatten
@@ -72,15 +72,7 @@ def _step_for(case, model):
         gradient = td.grad(lambda values, x, y: loss_of(td.functional_call(model, values, x), y))
         return lambda x, y: td.vjp(lambda values: gradient(values, x, y), values)[1](values)
     optimizer = getattr(optim, case.optimizer)(model.parameters(), lr=LEARNING_RATES[case.optimizer])
-
-    def step(x, y):
-        optimizer.zero_grad()
-        loss = loss_of(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return step
+    return training_step(lambda x, y: loss_of(model(x), y), optimizer)
 
 
 def runner(step, batches, device):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.cases import LEARNING_RATES
+from benchmarks.cases import LEARNING_RATES, training_step
 from benchmarks.libraries.ours import starting_weights
 from benchmarks.timing import Runner
 
@@ -92,24 +92,22 @@ def _optimizer(case, model, capturable=False):
     )
 
 
-def _training_step(case, model, optimizer):
+def compile_afresh(function):
+    """Earlier programs are forgotten: after eight for one function, PyTorch would quietly run it eagerly."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False)
+
+
+def _training_step(case, model, optimizer, prepare=lambda function: function):
     loss_of = case.loss_from(F)
-
-    def step(x, y):
-        optimizer.zero_grad()
-        loss = loss_of(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return step
+    return training_step(prepare(lambda x, y: loss_of(model(x), y)), optimizer)
 
 
-def _step_for(case, model):
+def _step_for(case, model, prepare=lambda function: function):
     parameters = list(model.parameters())
     if case.task == "infer":
         model.eval()
-        return torch.inference_mode()(lambda x, y: model(x))
+        return torch.inference_mode()(prepare(lambda x, y: model(x)))
     if case.task == "per_sample":
         values = {name: parameter.detach() for name, parameter in model.named_parameters()}
 
@@ -124,7 +122,7 @@ def _step_for(case, model):
             return torch.autograd.grad(gradients, parameters, [parameter.detach() for parameter in parameters])
 
         return product
-    return _training_step(case, model, _optimizer(case, model))
+    return _training_step(case, model, _optimizer(case, model), prepare)
 
 
 @contextlib.contextmanager
@@ -173,6 +171,13 @@ def runners(case, device):
             (_from_numpy(step), case.batches()) if case.numpy_inputs else (step, _batches(case, device, layout))
         )
         yield runner(step, batches, device, threads, ", channels last" * (layout is not None))
+
+
+def compiled_runners(case, device):
+    """`torch.compile` of the model and its loss, in one setting, since each takes seconds to compile."""
+    layout = _layouts(case)[-1]
+    step = _step_for(case, _build(case, device, layout), compile_afresh)
+    yield runner(step, _batches(case, device, layout), device, CORES)
 
 
 def _as_graph(case, model, batch):

@@ -68,7 +68,7 @@ def _compile(kernels: Iterable[Kernel], target: Target, threads: int) -> dict[Ke
     missing = [kernel for kernel, code in found.items() if code is None]
     if missing:
         source, parts = source_of(missing, target, threads)
-        engine = load(source, target)
+        engine, _ = load(source, target)
         for number, kernel in enumerate(missing):
             found[kernel] = Code(engine.get_function_address(f"k{number}"), parts[number], engine)
     codes = {kernel: code for kernel, code in found.items() if code is not None}

@@ -258,7 +258,7 @@ class Runtime:
             items=tuple.__basicsize__,
             data=object.__basicsize__,
         )
-        engine = load(source, host())
+        engine, _ = load(source, host())
         address = engine.get_function_address
         entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
         self.enter = entry(address("enter"))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 
+_ENGINE_BYTES = 48 * 1024
+
 
 class Target(NamedTuple):
     triple: str
@@ -39,21 +41,45 @@ def host() -> Target:
     return Target(binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
 
 
+@functools.cache
+def refusal() -> str | None:
+    """Why this process may not run code that it has made, as under SELinux or systemd's MemoryDenyWriteExecute."""
+    try:
+        binding.check_jit_execution()
+    except OSError as error:
+        return f"this process may not make memory executable ({os.strerror(error.errno or 0)})"
+    return None
+
+
 def parse(source: str) -> Any:
-    """A verified module. LLVM aborts the process on invalid code that gets past this point."""
-    module = binding.parse_assembly(source)
+    """A verified module. LLVM aborts the process on invalid code that gets past this point.
+
+    It has a context of its own, since the global one would keep every constant that it has ever seen.
+    """
+    module = binding.parse_assembly(source, binding.create_context())
     module.verify()
     return module
 
 
-def load(source: str, target: Target) -> Any:
-    """Compile LLVM text into this process. The code lives as long as the returned engine."""
-    machine = target.machine()
-    code = machine.emit_object(parse(source))
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+@functools.cache
+def _code_generator(target: Target) -> Any:
+    """A machine that has generated code holds 0.7 MB of tables, so only this one ever does."""
+    return target.machine()
+
+
+def load(source: str, target: Target) -> tuple[Any, int]:
+    """Compile LLVM text into this process. The code lives as long as the returned engine, and takes so many bytes."""
+    if reason := refusal():
+        raise RuntimeError(
+            f"td.jit: {reason}, so it cannot run compiled code. Call the function without td.jit, "
+            "or lift the restriction (SELinux's execmem, or systemd's MemoryDenyWriteExecute)"
+        )
+    code, empty = _code_generator(target).emit_object(parse(source)), binding.parse_assembly("")
+    engine = binding.create_mcjit_compiler(empty, target.machine())
+    engine.remove_module(empty)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine
+    return engine, 2 * len(code) + _ENGINE_BYTES  # The engine keeps the object file beside the loaded code.
 
 
 YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
