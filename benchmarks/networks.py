@@ -129,7 +129,9 @@ def graph(library):
             x = F.relu(x + library.segment_sum(x[sources], targets, len(x)) / 4)
         return self.last(x)
 
-    model = _module(library, network, rounds=nn.ModuleList([nn.Linear(128, 64), nn.Linear(64, 64)]), last=nn.Linear(64, 7))
+    model = _module(
+        library, network, rounds=nn.ModuleList([nn.Linear(128, 64), nn.Linear(64, 64)]), last=nn.Linear(64, 7)
+    )
     return model, lambda model, x, sources, targets, y: F.cross_entropy(model(x, sources, targets), y)
 
 
@@ -174,7 +176,11 @@ def image_pairs(generator, *shape):
 
 
 def edges(generator, nodes, count):
-    return _normal(generator, nodes, 128), *generator.integers(nodes, size=(2, count)), generator.integers(7, size=nodes)
+    return (
+        _normal(generator, nodes, 128),
+        *generator.integers(nodes, size=(2, count)),
+        generator.integers(7, size=nodes),
+    )
 
 
 def points(generator, count):
@@ -218,7 +224,9 @@ def _shuffled(sizes):
 
 
 CHANGING = {
-    "convolutional": Network(convnet, labelled, _shuffled([(8, 3, h, w) for h in range(24, 64) for w in range(24, 64)])),
+    "convolutional": Network(
+        convnet, labelled, _shuffled([(8, 3, h, w) for h in range(24, 64) for w in range(24, 64)])
+    ),
     "transformer": Network(
         functools.partial(gpt, depth=1, context=320), text, _shuffled([(4, length) for length in range(20, 320)])
     ),

@@ -17,6 +17,9 @@ from tinygrad_de.ops.sorting import ARGSORT
 
 __all__ = ["argsort", "searchsorted", "sort", "topk"]
 
+_WORTH_SELECTING = 2000
+"""From this many elements on, picking a few of each row is quicker than sorting."""
+
 
 class TopK(NamedTuple):
     values: Tensor
@@ -49,7 +52,10 @@ def topk(x: TensorLike, k: int, axis: int = -1, largest: bool = True) -> TopK:
     (x, axis), (k,) = one_axis(x, axis, "topk"), as_integers(k, "topk")
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk: k must be from 0 to {x.shape[axis]}, the size of axis {axis}, got {k}")
-    indices = along(argsort(x, axis, descending=largest), axis, slice(k))
+    if k and x.shape[axis] >= 4 * k and x.size >= _WORTH_SELECTING:
+        indices = apply(ARGSORT, x, axis=axis, count=k, descending=bool(largest))
+    else:
+        indices = along(argsort(x, axis, descending=largest), axis, slice(k))
     return TopK(take_along_axis(x, indices, axis), indices)
 
 

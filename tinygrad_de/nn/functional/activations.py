@@ -8,7 +8,7 @@ from tinygrad_de.arrays.joining import split
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native.heavy import MANY_PASSES, native_from
+from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import floats, one_of
 from tinygrad_de.ops.reduction import MAX, SUM
 
@@ -19,7 +19,7 @@ __all__ = [
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """x if x > 0, else negative_slope x."""
     (x,) = floats(x)
@@ -27,6 +27,7 @@ def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES)
 def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
     """`leaky_relu` with learned slopes: one, or one for each channel (axis 1)."""
     x, weight = floats(x, weight)
@@ -38,7 +39,7 @@ def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha (exp(x) - 1)."""
     (x,) = floats(x)
@@ -46,6 +47,7 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES)
 def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha (exp(x / alpha) - 1)."""
     if alpha == 0:
@@ -55,13 +57,14 @@ def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES)
 def selu(x: TensorLike) -> Tensor:
     """`elu`, with the constants that keep mean 0 and variance 1 from layer to layer."""
     return elu(x, 1.6732632423543772) * 1.0507009873554805
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     """x Φ(x), where Φ is the normal distribution function or, with `approximate="tanh"`, its usual approximation."""
     one_of("gelu", "approximate", approximate, ("none", "tanh"))
@@ -72,7 +75,7 @@ def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def silu(x: TensorLike) -> Tensor:
     """x sigmoid(x)."""
     (x,) = floats(x)
@@ -87,7 +90,7 @@ def softplus_pair(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def softplus(x: TensorLike, beta: float = 1, threshold: float | None = None) -> Tensor:
     """log(1 + exp(beta x)) / beta. It never overflows, so it is cut over to x only if you give a `threshold`.
 
@@ -100,13 +103,14 @@ def softplus(x: TensorLike, beta: float = 1, threshold: float | None = None) -> 
 
 
 @composite
+@native(MANY_PASSES)
 def logsigmoid(x: TensorLike) -> Tensor:
     """log(sigmoid(x)), without overflow."""
     return -softplus_pair(*floats(x))[1]
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def mish(x: TensorLike) -> Tensor:
     """x tanh(softplus(x))."""
     (x,) = floats(x)
@@ -114,6 +118,7 @@ def mish(x: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES)
 def softsign(x: TensorLike) -> Tensor:
     """x / (1 + |x|)."""
     (x,) = floats(x)
@@ -121,6 +126,7 @@ def softsign(x: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES)
 def hardtanh(x: TensorLike, min_val: float = -1, max_val: float = 1) -> Tensor:
     """x held between two bounds, with gradient 0 at them."""
     if min_val > max_val:
@@ -136,12 +142,14 @@ def relu6(x: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES)
 def hardsigmoid(x: TensorLike) -> Tensor:
     """relu6(x + 3) / 6."""
     return (hardtanh(x, -3, 3) + 3) / 6
 
 
 @composite
+@native(MANY_PASSES)
 def hardswish(x: TensorLike) -> Tensor:
     """x hardsigmoid(x)."""
     (x,) = floats(x)
@@ -149,6 +157,7 @@ def hardswish(x: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES)
 def glu(x: TensorLike, axis: int = -1) -> Tensor:
     """a sigmoid(b), where a and b are the halves of x along `axis`."""
     (x,) = floats(x)
@@ -172,7 +181,7 @@ def _shifted_exponentials(operation: str, x: TensorLike, axis: int) -> tuple[Ten
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """exp(x) / sum(exp(x)) along `axis`. A row that is all -inf gives zeros.
 
@@ -185,7 +194,7 @@ def softmax(x: TensorLike, axis: int = -1) -> Tensor:
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """x - logsumexp(x) along `axis`."""
     shifted, _, total = _shifted_exponentials("log_softmax", x, axis)

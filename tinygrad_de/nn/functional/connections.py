@@ -20,7 +20,7 @@ from tinygrad_de.arrays.joining import tile
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.heavy import WINDOWED, native_from
+from tinygrad_de.native import WINDOWED, native
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Padding,
@@ -235,7 +235,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         options = (stride, padding, dilation, None)
         return _connect(name, rank, "all", (x, weight, bias), options, groups, padding_mode, padding_value)
 
-    return named(name, native_from(WINDOWED)(conv))
+    return named(name, native(WINDOWED)(conv))
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
@@ -260,7 +260,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
         """
         return _connect(name, rank, "all", (x, weight, bias), (stride, padding, dilation, output_padding or 0), groups)
 
-    return named(name, native_from(WINDOWED)(conv_transpose))
+    return named(name, native(WINDOWED)(conv_transpose))
 
 
 def _local(name: str, rank: int, sharing: str, description: str) -> Callable[..., Tensor]:
@@ -279,7 +279,7 @@ def _local(name: str, rank: int, sharing: str, description: str) -> Callable[...
         return _connect(name, rank, sharing, (x, weight, bias), options, 1, padding_mode, padding_value)
 
     local.__doc__ = description
-    return named(name, native_from(WINDOWED)(local))
+    return named(name, native(WINDOWED)(local))
 
 
 _LOCAL = """Convolution with its own kernel at each position.
@@ -317,7 +317,7 @@ def _transposed_local(rank: int) -> Callable[..., Tensor]:
         """
         return _connect(name, rank, "none", (x, weight, bias), (stride, padding, dilation, output_padding or 0))
 
-    return named(name, native_from(WINDOWED)(local_transpose))
+    return named(name, native(WINDOWED)(local_transpose))
 
 
 conv1d, conv2d, conv3d = map(_convolution, RANKS)

@@ -1,22 +1,27 @@
 """Dropout, of single units or of whole channels."""
 
+import math
 from collections.abc import Callable
 
 from tinygrad_de.arrays import random
+from tinygrad_de.arrays.creation import asarray, iota
 from tinygrad_de.arrays.elementwise import where
+from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.jitting import accelerated
+from tinygrad_de.native import native
 from tinygrad_de.nn.functional.arguments import RANKS, check_fraction, check_spatial, floats, named
 from tinygrad_de.ops import DType, Shape
 
 __all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
 
 
-@accelerated
-def _factors(keep: float, shape: Shape, dtype: DType, device: str) -> Tensor:
+@native(exact=True)
+def _factors(state: Tensor, keep: float, shape: Shape, dtype: DType, device: str) -> tuple[Tensor, Tensor]:
     """0 or 1 / keep. Multiplying by these is faster than `where`, whose branches a CPU cannot predict."""
-    return random.bernoulli(keep, shape, device=device).astype(dtype) / keep
+    state, bits = random._advance(state, iota(math.prod(shape), device, random.UINT32).reshape(shape))
+    threshold = asarray(promote(keep, floating=True)[0] * 2.0**24, random.UINT32, device=device)
+    return state, ((bits >> 8) < threshold).astype(dtype) / keep
 
 
 def _drop(operation: str, x: TensorLike, p: float, training: bool, shared_axes: int) -> Tensor:
@@ -26,7 +31,11 @@ def _drop(operation: str, x: TensorLike, p: float, training: bool, shared_axes: 
         return as_tensor(x)
     (x,) = floats(x)
     shape = x.shape[: x.ndim - shared_axes] + (1,) * shared_axes
-    return where(False, x, 0) if p == 1 else x * _factors(1 - p, shape, x.dtype, x.device)
+    if p == 1:
+        return where(False, x, 0)
+    state, factors = _factors(random.STATE, 1 - p, shape, x.dtype, x.device)
+    random.STATE.assign(state)
+    return x * factors
 
 
 @composite

@@ -13,7 +13,7 @@ from tinygrad_de.arrays.elementwise import maximum, sqrt
 from tinygrad_de.arrays.linalg import norm
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.heavy import MANY_PASSES, native_from
+from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
 from tinygrad_de.ops import Shape
 
@@ -55,9 +55,20 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def _running_norm(x: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
     return _affine((x - mean) * (1 / sqrt(variance + eps)), weight, bias)
+
+
+def _normalize_batch(
+    x: Tensor, weight: Any, bias: Any, eps: float, join: Callable[[Tensor], Tensor] = _unchanged
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Batch normalisation by the batch's own statistics, and those statistics."""
+    y, mean, variance = _standardize(x, (0, *range(2, x.ndim)), eps, join)
+    return _affine(y, weight, bias), mean.detach(), variance.detach()
+
+
+_normalize_own_batch = native(MANY_PASSES)(_normalize_batch)
 
 
 def _channels(operation: str, x: Tensor) -> Shape:
@@ -109,10 +120,12 @@ def batch_norm(
             f"batch_norm: training needs more than one value per channel, but the input has shape {x.shape}. "
             "Use a larger batch, or call .eval()"
         )
-    y, mean, variance = _standardize(x, (0, *range(2, x.ndim)), eps, join)
-    y = _affine(y, weight, bias)
+    if join is _unchanged:
+        y, mean, variance = _normalize_own_batch(x, weight, bias, eps)
+    else:
+        y, mean, variance = _normalize_batch(x, weight, bias, eps, join)
     updates = []
-    for running, latest in ((running_mean, mean.detach()), (running_var, variance.detach() * (count / (count - 1)))):
+    for running, latest in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
         if isinstance(running, Tensor):
             updates.append((running, running * (1 - momentum) + latest.reshape(-1) * momentum))
         elif running is not None:
@@ -123,7 +136,7 @@ def batch_norm(
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def layer_norm(
     x: TensorLike,
     normalized_shape: Sizes,
@@ -142,7 +155,7 @@ def layer_norm(
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def rms_norm(
     x: TensorLike, normalized_shape: Sizes, weight: TensorLike | None = None, eps: float | None = None
 ) -> Tensor:
@@ -154,7 +167,7 @@ def rms_norm(
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def group_norm(
     x: TensorLike, num_groups: int, weight: TensorLike | None = None, bias: TensorLike | None = None, eps: float = 1e-5
 ) -> Tensor:

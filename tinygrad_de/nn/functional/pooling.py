@@ -11,7 +11,7 @@ from tinygrad_de.arrays.creation import ones
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native.heavy import WINDOWED, native_from
+from tinygrad_de.native import WINDOWED, native
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Padding,
@@ -80,7 +80,7 @@ def _max_pool(rank: int) -> Callable[..., Tensor]:
         windows, _, widths = _plan(name, rank, x.shape, kernel_size, stride, padding, dilation, ceil_mode)
         return _reduce_windows(MAX, pad_last(x, widths, value=-math.inf), windows)
 
-    return named(name, native_from(WINDOWED)(max_pool))
+    return named(name, native(WINDOWED)(max_pool))
 
 
 def _average_pool(rank: int) -> Callable[..., Tensor]:
@@ -112,7 +112,7 @@ def _average_pool(rank: int) -> Callable[..., Tensor]:
         uncounted = tuple((pair[0] - inner[0], pair[1] - inner[1]) for pair, inner in zip(widths, counted))
         return total / _reduce_windows(SUM, pad_last(cells, uncounted), windows)
 
-    return named(name, native_from(WINDOWED)(avg_pool))
+    return named(name, native(WINDOWED)(avg_pool))
 
 
 def adaptive_pool(name: str, op: Primitive, x: Tensor, output_size: Shape) -> Tensor:
@@ -153,7 +153,7 @@ def _adaptive(op: Primitive, rank: int) -> Callable[..., Tensor]:
         ]
         return adaptive_pool(name, op, x, per_axis(name, "output_size", wanted, rank))
 
-    return named(name, native_from(WINDOWED)(pool))
+    return named(name, native(WINDOWED)(pool))
 
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, RANKS)

@@ -1,0 +1,170 @@
+"""Large eager layers run native code. An observer forces the plain NumPy path, which is the reference here."""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import tinygrad_de as td
+import tinygrad_de.nn.functional as F
+from tinygrad_de.engine.modes import observing
+from tinygrad_de.native import choice, native
+
+CASES = {
+    "conv": (lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1), [(9, 3, 15, 13), (5, 3, 3, 2), (5,)]),
+    "transposed": (lambda x, w: F.conv_transpose2d(x, w, stride=2), [(9, 3, 15, 13), (3, 4, 3, 3)]),
+    "local": (F.locally_connected1d, [(37, 4, 30), (28, 5, 4, 3)]),
+    "pooled": (lambda x, w: F.max_pool2d(F.conv2d(x[::-1], w), 3, 2), [(21, 2, 14, 14), (3, 2, 3, 3)]),
+    "repeated": (lambda x: F.avg_pool1d(td.broadcast_to(x, (70, 3, 40)), 3), [(3, 40)]),
+    "norm": (lambda x, w: F.layer_norm(x.T, 130, weight=w), [(130, 300), (130,)]),
+    "gelu": (lambda x: F.softmax(F.gelu(x), 0), [(130, 300)]),
+    "batch norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), [(37, 5, 14, 13), (5,), (5,)]),
+}
+
+
+def derivatives(function, arrays):
+    """The value, the gradients, and the gradients of the gradients' squares."""
+
+    def total(*inputs):
+        return td.sin(function(*inputs)).sum()
+
+    inputs, everything = [td.Tensor(array, requires_grad=True) for array in arrays], tuple(range(len(arrays)))
+    total(*inputs).backward()
+    second = td.grad(lambda *xs: sum((g * g).sum() for g in td.grad(total, everything)(*xs)), everything)(*arrays)
+    return [x.numpy() for x in (function(*inputs), *[x.grad for x in inputs], *second)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_native_layers_equal_plain_ones_to_second_order_and_repeat_exactly(name):
+    function, shapes = CASES[name]
+    arrays = [np.random.default_rng(seed).normal(size=shape) for seed, shape in enumerate(shapes)]
+    assert function(*[td.Tensor(x, requires_grad=True) for x in arrays])._node.op.family == "heavy"
+    first = derivatives(function, arrays)
+    with observing(lambda op, inputs, attributes, proceed: proceed(*inputs)):
+        plain = derivatives(function, arrays)
+    for found, wanted in zip(first, plain, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-9 * np.abs(wanted).max())
+    np.testing.assert_equal(derivatives(function, arrays), first)
+
+
+def test_a_bad_label_in_a_large_batch_is_named():
+    labels = np.zeros(400, int)
+    labels[7] = 100
+    with pytest.raises(IndexError, match="label 100 is out of range"):
+        F.cross_entropy(td.zeros((400, 100)), td.Tensor(labels))
+    assert F.cross_entropy(td.zeros((400, 100)), td.Tensor(0 * labels)).item() == pytest.approx(np.log(100))
+
+
+def test_two_threads_can_share_one_native_layer():
+    inputs, weight = [td.randn(16, 3, 20, 20) for _ in range(2)], td.randn(8, 3, 3, 3)
+    expected, agreed = [F.conv2d(x, weight, padding=1).numpy() for x in inputs], []
+
+    def work(x, wanted):
+        agreed.append(all(np.array_equal(F.conv2d(x, weight, padding=1).numpy(), wanted) for _ in range(100)))
+
+    threads = [threading.Thread(target=work, args=pair) for pair in zip(inputs, expected)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert agreed == [True, True]
+
+
+def test_arrays_in_a_tuple_are_not_known_by_how_they_print():
+    x, nearly_one = td.ones((300, 2), dtype="float64").cumsum(1), np.nextafter(1, 2)
+    for weight in (1.0, nearly_one):  # They print alike.
+        weights, labels = (np.array(weight), np.array(1.0)), td.zeros(300, dtype="int64")
+        losses = F.cross_entropy(x, labels, weights, reduction="none")
+        assert losses[0].item() == F.cross_entropy(x, labels, td.Tensor(weights), reduction="none")[0].item()
+
+
+def test_each_of_several_results_has_its_own_gradient():
+    @native()
+    def parts(x, options):
+        return {"scaled": x * options["scale"], "others": (td.tanh(x).sum(), x.detach() + 1, x > 0)}
+
+    x = td.Tensor([0.0, 1.0], requires_grad=True)
+    results = parts(x, {"scale": 3.0})
+    assert [y.requires_grad for y in results["others"]] == [True, False, False]
+    results["others"][0].backward(retain_graph=True)
+    np.testing.assert_allclose(x.grad.numpy(), 1 - np.tanh([0, 1]) ** 2, rtol=1e-6)
+    x.grad = None
+    (results["scaled"].sum() + results["others"][0]).backward()
+    np.testing.assert_allclose(x.grad.numpy(), 4 - np.tanh([0, 1]) ** 2, rtol=1e-6)
+
+
+def test_a_function_that_needs_data_or_state_runs_as_it_is():
+    assert native()(lambda x: x * x.sum().item())(td.ones(3)).tolist() == [3, 3, 3]
+    noisy = native()(lambda x: x + td.rand(3))
+    assert noisy(td.ones(3)).tolist() != noisy(td.ones(3)).tolist()
+
+
+def test_an_exact_function_is_compiled_only_for_shapes_that_keep_coming():
+    runs = []
+
+    def blend(a, b):
+        runs.append(1)
+        return td.sqrt(a * 0.3 + b / 3)
+
+    fast = native(exact=True)(blend)
+    for size in range(20):
+        fast(td.rand(size), td.rand(size))
+    pairs = [(td.rand(37), td.rand(37)) for _ in range(30)]
+    results = [fast(*pair).tolist() for pair in pairs]
+    assert len(runs) == 20 + choice.PATIENCE + 1
+    assert results == [blend(*pair).tolist() for pair in pairs]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda params: td.optim.SGD(params, lr=0.1, momentum=0.9, dampening=0.1, weight_decay=0.01, l1=0.01),
+        lambda params: td.optim.AdamW(params, lr=0.01, amsgrad=True),
+        lambda params: td.optim.RMSprop(params, momentum=0.5, centered=True),
+    ],
+)
+def test_eager_training_is_the_same_to_the_bit_with_and_without_the_switch(make, monkeypatch):
+    def train(patience):
+        monkeypatch.setattr(choice, "PATIENCE", patience)
+        choice._entry.cache_clear()
+        td.manual_seed(0)
+        model = td.nn.Sequential(td.nn.Linear(19, 21), td.nn.Dropout(0.3), td.nn.Linear(21, 2))
+        optimizer, kept = make(model.parameters()), []
+        for n in range(12):
+            optimizer.zero_grad()
+            (model(td.randn(5, 19)) ** 2).mean().backward()
+            optimizer.lr *= 0.9
+            optimizer.step()
+            kept += [tensor.tolist() for tensor in model.parameters()] if n % 3 == 2 else []
+        return kept
+
+    assert train(patience=10**9) == train(patience=1)
+
+
+WITHOUT_EXECUTABLE_MEMORY = """
+import ctypes, sys
+import tinygrad_de as td
+import tinygrad_de.nn.functional as F
+
+PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
+if ctypes.CDLL(None).prctl(PR_SET_MDWE, REFUSE_EXEC_GAIN, 0, 0, 0):
+    sys.exit(77)
+logits = td.zeros((32, 10), requires_grad=True)
+loss = F.cross_entropy(logits, td.zeros(32, dtype="int64"))
+loss.backward()
+print(f"{loss:.4f} {logits.grad[0, 1] * 320:.4f}")
+try:
+    td.jit(td.tanh)(td.ones(3))
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses prctl")
+def test_where_memory_may_not_be_executable_eager_runs_on_numpy_and_jit_explains():
+    result = subprocess.run([sys.executable, "-c", WITHOUT_EXECUTABLE_MEMORY], capture_output=True, text=True)
+    if result.returncode == 77:
+        pytest.skip("this kernel cannot forbid executable memory")
+    assert result.stdout.startswith("2.3026 1.0000\ntd.jit: this process may not make memory executable"), result.stderr

@@ -1,0 +1,112 @@
+"""Which eager calls run as native code. No result depends on time, or on what has run before."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import numpy as np
+from numpy import ndarray
+
+from tinygrad_de.engine.modes import current_mode
+from tinygrad_de.engine.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tinygrad_de.native.fused import Fused
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+WINDOWED = 4096
+"""From this many elements on, native code repays its planning for a function of sliding windows."""
+MANY_PASSES = 32768
+"""The same for one that only makes several passes over its input."""
+MANY_STEPS = 256
+"""The same for one made of dozens of small steps, whose time goes to Python."""
+PATIENCE = 8
+"""How often an exact function runs on NumPy for the same shapes before it is compiled."""
+
+_ATOMS = frozenset({int, float, bool, str, type(None)})
+
+
+def native(size: int = 0, *, exact: bool = False) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Run a pure function and its derivative as native code, if its first tensor has at least `size` elements.
+
+    Its arguments are CPU tensors, plain values and functions, and its results tensors; both may be in tuples, lists
+    and dicts. Any other call runs the function as it is.
+
+    Native sums and exponentials round differently from NumPy's, so shapes alone decide which runs. An `exact` function
+    uses only arithmetic, square roots, comparisons and movement, which give the same bits either way. It is compiled
+    only for shapes that keep coming.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def choose(*args: P.args, **kwargs: P.kwargs) -> R:
+            if not current_mode().plain or (size and _first_size(args or kwargs.values()) < size):
+                return function(*args, **kwargs)
+            key: list[Any] = [function, *kwargs]
+            tensors: list[Tensor] = []
+            if not _describe((*args, *kwargs.values()), key, tensors):
+                return function(*args, **kwargs)
+            entry = _entry(tuple(key))
+            if entry.fused is None:
+                entry.calls += 1
+                if entry.refused or (exact and entry.calls <= PATIENCE):
+                    return function(*args, **kwargs)
+                from tinygrad_de.native.fused import fuse
+
+                entry.fused = fuse(function, args, kwargs)
+                if entry.fused is None:
+                    entry.refused = True
+                    return function(*args, **kwargs)
+            return entry.fused(tensors)  # type: ignore[no-any-return]
+
+        return choose
+
+    return decorate
+
+
+def _first_size(arguments: Iterable[Any]) -> int:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            return argument._value.size  # type: ignore[no-any-return]
+    return 0
+
+
+def _describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bool:
+    """Add all that a trace could depend on to `key`, and collect the tensors. False if something has no such text."""
+    for item in items:
+        kind = type(item)
+        if isinstance(item, Tensor):
+            value = item._value
+            if type(value) is not ndarray:
+                return False
+            key += value.shape, value.strides, value.dtype
+            tensors.append(item)
+        elif kind in _ATOMS:
+            key.append(repr(item))  # Unlike equality, it tells 1 from 1.0 and True, and 0.0 from -0.0.
+        elif kind is tuple or kind is list or kind is dict:
+            key += kind, tuple(item) if kind is dict else len(item)
+            if not _describe(item.values() if kind is dict else item, key, tensors):
+                return False
+        elif kind is FunctionType or isinstance(item, np.dtype):
+            key.append(item)
+        else:
+            return False
+    return True
+
+
+class _Entry:
+    __slots__ = ("calls", "fused", "refused")
+
+    def __init__(self) -> None:
+        self.fused: Fused | None = None
+        self.calls, self.refused = 0, False
+
+
+@functools.lru_cache(maxsize=768)
+def _entry(key: tuple[Any, ...]) -> _Entry:
+    return _Entry()
