@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol
-from tinygrad_de.ops import Shape
+from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops.elementwise import IDENTITY
 from tinygrad_de.ops.indexing import GATHER
 from tinygrad_de.ops.movement import BROADCAST, IOTA, PICK, RESHAPE
@@ -98,7 +98,7 @@ def _indexing(batch: Batch) -> Tensor:
     return _reshape(batch.apply([x, index], size=size * rows), (size, *step.shape))
 
 
-RULES: dict[str, Callable[[Batch], Any]] = {
+RULES: dict[str | Primitive, Callable[[Batch], Any]] = {
     "elementwise": _elementwise,
     "check": _elementwise,
     "transfer": _elementwise,
@@ -107,7 +107,7 @@ RULES: dict[str, Callable[[Batch], Any]] = {
     "contraction": _contraction,
     "indexing": _indexing,
 }
-"""By family. A rule gives the batched result or, for several, `(result, whether it is batched)` by position.
+"""By primitive or family. A rule gives the batched result or, for several, `(result, is it batched)` by position.
 
 The families that hold a program or a function add their rules where they are defined.
 """
@@ -132,6 +132,6 @@ def replay_batched(
             return result if step.recorded else apply(IDENTITY, result)
         batched.add(step)
         batch = Batch(step, values, [x in batched for x in step.inputs], size, sorted(picked.get(step, ())))
-        return RULES[step.op.family](batch)
+        return RULES[step.op if step.op in RULES else step.op.family](batch)
 
     return replay(program, inputs, run), [symbol in batched for symbol in program.outputs]
