@@ -2,6 +2,7 @@
 
 from tinygrad_de.transforms import loop_rules as loop_rules  # Importing it completes the loop primitive.
 from tinygrad_de.transforms.call import checkpoint
+from tinygrad_de.transforms.control import cond, while_loop
 from tinygrad_de.transforms.custom import custom_vjp, primitive
 from tinygrad_de.transforms.derivatives import grad, jvp, value_and_grad, vjp
 from tinygrad_de.transforms.jacobians import hessian, jacobian
@@ -11,6 +12,7 @@ from tinygrad_de.transforms.vectorizing import vmap
 
 __all__ = [
     "checkpoint",
+    "cond",
     "custom_vjp",
     "functional_call",
     "grad",
@@ -23,4 +25,5 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]

@@ -1,0 +1,85 @@
+"""What `cond` and `while_loop` share: making the paths that a program may take agree with each other."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType, NoneType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_de.engine.dispatch import SCALARS
+from tinygrad_de.engine.modes import current_mode
+from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.programs.capture import capture, dependents, passes_gradients
+from tinygrad_de.programs.leaves import NUMERIC, operand, split, zeros
+from tinygrad_de.programs.trees import flatten
+from tinygrad_de.transforms.attaching import attach
+
+_PLAIN = (*SCALARS, str, NoneType, ModuleType, np.ndarray)
+
+
+def as_flag(value: Any, what: str) -> Tensor:
+    """A bool of shape ()."""
+    if not isinstance(value, NUMERIC):
+        raise TypeError(f"{what} must be a bool or a tensor of one element, got a {type(value).__name__}")
+    flag = operand(value)
+    if flag.size != 1:
+        raise ValueError(
+            f"{what} has shape {flag.shape}, not one element. Reduce it with .any() or .all(), or choose element by "
+            "element with td.where"
+        )
+    flag = flag if flag.dtype.kind == "b" else flag != 0
+    return flag.reshape(()) if flag.ndim else flag
+
+
+def require_functions(operation: str, **functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise TypeError(
+                f"{operation}: {name} must be a function, got a {type(function).__name__}. Wrap it in a lambda"
+            )
+
+
+def _may_use_parameters(function: Callable[..., Any], arguments: Sequence[Any]) -> bool:
+    """False if all that a function is given, or names, is plainly data."""
+    if type(function) is not FunctionType or any(map(inspect.iscode, function.__code__.co_consts)):
+        return True
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    named += [cell.cell_contents for cell in function.__closure__ or ()]
+    values = flatten([named, function.__defaults__, function.__kwdefaults__, list(arguments)])[0]
+    return any(x.requires_grad if isinstance(x, Tensor) else not isinstance(x, _PLAIN) for x in values)
+
+
+def with_zero_gradients(operation: str, result: Any, unused: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """An eager `result`, which gives zero gradients to all that `unused(*arguments)` would have given any to.
+
+    A traced program cannot leave a `.grad` None on one path, and an optimizer with momentum tells None from zeros.
+    Without this, `td.jit` would change how a model trains.
+    """
+    outputs, layout = split(result)
+    floats = [y for y in outputs if y.dtype.kind == "f"]
+    try:
+        if not (floats and current_mode().recording and _may_use_parameters(unused, arguments)):
+            return layout.fill(outputs)
+        captured = capture(f"td.{operation}", lambda: unused(*arguments), ())
+    except Exception:  # Code that cannot be traced has no compiled form to agree with.
+        return layout.fill(outputs)
+    program = captured.program
+    ends = program.outputs[: len(captured.tracked)]
+    others = [
+        x
+        for x, symbol in zip(captured.closure, program.inputs)
+        if x.requires_grad and not dependents(program, [symbol], passes_gradients).isdisjoint(ends)
+    ]
+    if not others:
+        return layout.fill(outputs)
+
+    def rule(grads: list[Tensor], _: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        return [grads[0], *map(zeros, inputs[1:])]
+
+    def tied(y: Tensor) -> Tensor:
+        return attach(operation, [y.detach()], [y, *[x.to(y.device) for x in others]], rule)[0]
+
+    return layout.fill(tied(y) if y.dtype.kind == "f" else y for y in outputs)
