@@ -34,6 +34,8 @@ def compare(ours, theirs, *arrays, device="cpu", parameters=()):
     for a, b in zip(found, expected):
         close(a, b)
         assert a.device == device
+        if a.dtype.kind != "f":
+            continue
         cotangent = rng.normal(size=a.shape)
         totals[0] += (a * td.Tensor(cotangent, device=device)).sum()
         totals[1] += (b * torch.tensor(cotangent)).sum()
@@ -58,4 +60,41 @@ def compare_layers(ours, theirs, *arrays, device="cpu", call=lambda layer, *inpu
 
 
 def _random(shape):
-    return torch.from_numpy(td.randn(tuple(shape), dtype="float64").numpy() / 2)
+    return torch.from_numpy(td.randn(tuple(shape), dtype="float64").numpy()) / 2
+
+
+def check_transforms(function, *arrays):
+    """Values, gradients and second derivatives are the same under `jit`, and the last match finite differences."""
+    rng = np.random.default_rng(0)
+    directions = [rng.normal(size=x.shape) if x.dtype.kind == "f" else None for x in arrays]
+    floating = tuple(position for position, x in enumerate(directions) if x is not None)
+
+    def total(*inputs):
+        return sum(td.sin(y).sum() for y in flatten(function(*inputs))[0] if y.dtype.kind == "f")
+
+    def slope(*inputs):
+        value, gradients = td.value_and_grad(total, floating)(*inputs)
+        return sum((g * td.Tensor(directions[i])).sum() for g, i in zip(gradients, floating)), value
+
+    def everything(*inputs):
+        return td.value_and_grad(slope, floating, has_aux=True)(*inputs)
+
+    def slope_at(step):
+        return slope(*[td.Tensor(x if d is None else x + step * d) for x, d in zip(arrays, directions)])[0].item()
+
+    eager = everything(*map(td.Tensor, arrays))
+    for found, expected in zip(flatten(td.jit(everything)(*map(td.Tensor, arrays)))[0], flatten(eager)[0]):
+        close(found, expected)
+    curvature = sum((g.numpy() * directions[i]).sum() for g, i in zip(eager[1], floating))
+    close(curvature, (slope_at(1e-6) - slope_at(-1e-6)) / 2e-6, 1e-5)
+
+
+def both(name, *args, **options):
+    """Our layer and PyTorch's."""
+    return [getattr(library, name)(*args, **options) for library in (td.nn, torch.nn)]
+
+
+def compare_functions(name, *arrays, device="cpu", arguments=(), **options):
+    ours, theirs = (getattr(library.nn.functional, name) for library in (td, torch))
+    calls = [lambda *xs, function=function: function(*xs, *arguments, **options) for function in (ours, theirs)]
+    compare(*calls, *arrays, device=device)

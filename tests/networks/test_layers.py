@@ -4,20 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 import torch.nn.functional as TF
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
-from tests.networks.oracle import choose, close, compare, compare_layers, sizes
+from tests.networks.oracle import both, choose, close, compare, compare_layers, sizes
 from tinygrad_de import nn
 
 RANKS = pytest.mark.parametrize("rank", [1, 2, 3])
-
-
-def both(name, *args, **options):
-    return [getattr(library, name)(*args, **options) for library in (nn, torch.nn)]
-
 
 PLAIN = ["ReLU", "Sigmoid", "Tanh", "ReLU6", "SELU", "SiLU", "Mish", "LogSigmoid", "Softsign", "Hardswish", "GELU"]
 
@@ -30,6 +24,7 @@ PLAIN = ["ReLU", "Sigmoid", "Tanh", "ReLU6", "SELU", "SiLU", "Mish", "LogSigmoid
         ("Hardtanh", -2.0, 0.5), ("GLU", 1), ("Softmax", 0), ("Softmax", -1), ("LogSoftmax", 1), ("Flatten", 0, 1),
         ("Unflatten", 1, (2, -1)), ("LayerNorm", 5), ("LayerNorm", [4, 5], 0.1, True, False), ("RMSNorm", 5),
         ("LayerNorm", 5, 1e-5, False), ("RMSNorm", (4, 5), 0.1), ("GroupNorm", 2, 4), ("GroupNorm", 4, 4, 0.1, False),
+        ("Hardshrink",), ("Hardshrink", 2.0), ("Softshrink", 1.5), ("Tanhshrink",), ("Threshold", 0.0, -2.0),
     ],
     ids=str,
 )  # fmt: skip

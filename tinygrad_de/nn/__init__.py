@@ -2,6 +2,7 @@
 
 from tinygrad_de.nn import functional as functional
 from tinygrad_de.nn import init as init
+from tinygrad_de.nn import utils as utils
 from tinygrad_de.nn.activations import *  # noqa: F403
 from tinygrad_de.nn.attention import *  # noqa: F403
 from tinygrad_de.nn.containers import *  # noqa: F403
@@ -12,3 +13,4 @@ from tinygrad_de.nn.module import *  # noqa: F403
 from tinygrad_de.nn.normalization import *  # noqa: F403
 from tinygrad_de.nn.recurrent import *  # noqa: F403
 from tinygrad_de.nn.stateless import *  # noqa: F403
+from tinygrad_de.nn.transformer import *  # noqa: F403

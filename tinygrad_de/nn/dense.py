@@ -12,7 +12,7 @@ from tinygrad_de.nn.functional.arguments import per_axis
 from tinygrad_de.nn.init import uniform_parameter
 from tinygrad_de.nn.module import Module, Parameter
 
-__all__ = ["Embedding", "Linear", "LinearTranspose", "SharedLinear", "UnitBias"]
+__all__ = ["Bilinear", "Embedding", "Linear", "LinearTranspose", "SharedLinear", "UnitBias"]
 
 
 class Linear(Module):
@@ -45,6 +45,20 @@ class LinearTranspose(Linear):
 
     def forward(self, x: TensorLike) -> Tensor:
         return F.linear_transpose(x, self.weight, self.bias)
+
+
+class Bilinear(Module):
+    """x1ᵀ W[o] x2 + b[o] for each output o. The weight is (out_features, in1_features, in2_features)."""
+
+    def __init__(self, in1_features: int, in2_features: int, out_features: int, bias: bool = True) -> None:
+        self.in1_features = as_count("Bilinear", "in1_features", in1_features)
+        self.in2_features = as_count("Bilinear", "in2_features", in2_features)
+        self.out_features = as_count("Bilinear", "out_features", out_features)
+        self.weight = uniform_parameter((self.out_features, self.in1_features, self.in2_features), in1_features)
+        self.bias = uniform_parameter((self.out_features,), in1_features) if bias else None
+
+    def forward(self, x1: TensorLike, x2: TensorLike) -> Tensor:
+        return F.bilinear(x1, x2, self.weight, self.bias)
 
 
 class UnitBias(Module):

@@ -9,7 +9,10 @@ from tinygrad_de.nn.functional.arguments import Sizes, per_axis
 from tinygrad_de.nn.module import Module, Parameter
 from tinygrad_de.ops import Shape
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "LayerNorm", "RMSNorm"]
+__all__ = [
+    "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d",
+    "LayerNorm", "RMSNorm",
+]  # fmt: skip
 
 
 def _filled(shape: Shape | int, value: float, wanted: bool) -> Parameter | None:
@@ -20,7 +23,7 @@ def _shape(layer: Module, sizes: Sizes) -> Shape:
     return per_axis(type(layer).__name__, "normalized_shape", sizes, np.size(sizes))
 
 
-class _BatchNorm(Module):
+class _ChannelNorm(Module):
     _input_ranks: tuple[int, ...]
 
     def __init__(
@@ -38,13 +41,19 @@ class _BatchNorm(Module):
         self.running_var = Tensor(np.ones(num_features, np.float32)) if track_running_stats else None
         self.num_batches_tracked = Tensor(0) if track_running_stats else None
 
-    def forward(self, x: TensorLike) -> Tensor:
-        x = as_tensor(x)
-        if x.ndim not in self._input_ranks or x.shape[1] != self.num_features:
+    def _check(self, x: Tensor, channel_axis: int) -> None:
+        if x.ndim not in self._input_ranks or x.shape[channel_axis] != self.num_features:
             raise ValueError(
                 f"{type(self).__name__}: the input has shape {x.shape}, but must have "
-                f"{' or '.join(map(str, self._input_ranks))} axes, with {self.num_features} channels on axis 1"
+                f"{' or '.join(map(str, self._input_ranks))} axes, "
+                f"with {self.num_features} channels on axis {channel_axis}"
             )
+
+
+class _BatchNorm(_ChannelNorm):
+    def forward(self, x: TensorLike) -> Tensor:
+        x = as_tensor(x)
+        self._check(x, 1)
         tensors = (x, self.running_mean, self.running_var, self.weight, self.bias)
         if not self.training or self.num_batches_tracked is None:
             return F.batch_norm(*tensors, self.running_mean is None, 0, self.eps)
@@ -74,6 +83,44 @@ class BatchNorm3d(_BatchNorm):
     _input_ranks = (5,)
 
 
+class _InstanceNorm(_ChannelNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+
+    def forward(self, x: TensorLike) -> Tensor:
+        x = as_tensor(x)
+        unbatched = x.ndim == self._input_ranks[0]
+        self._check(x, 0 if unbatched else 1)
+        tensors = (x[None] if unbatched else x, self.running_mean, self.running_var, self.weight, self.bias)
+        y = F.instance_norm(*tensors, self.training or self.running_mean is None, self.momentum or 0.0, self.eps)
+        return y[0] if unbatched else y
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """`F.instance_norm` on (batch, channels, length) or unbatched."""
+
+    _input_ranks = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """`F.instance_norm` on (batch, channels, height, width) or unbatched."""
+
+    _input_ranks = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """`F.instance_norm` on (batch, channels, depth, height, width) or unbatched."""
+
+    _input_ranks = (4, 5)
+
+
 class LayerNorm(Module):
     """`F.layer_norm` over the last axes."""
 
@@ -100,7 +147,7 @@ class RMSNorm(Module):
 
 
 class GroupNorm(Module):
-    """`F.group_norm` on (batch, channels, ...). With one channel in each group it is instance normalisation."""
+    """`F.group_norm` on (batch, channels, ...)."""
 
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
         if as_count("GroupNorm", "num_channels", num_channels) % as_count("GroupNorm", "num_groups", num_groups):

@@ -1,17 +1,20 @@
 """Recurrent layers and their cells. The gates are in PyTorch's order, so its weights load unchanged."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from tinygrad_de.arrays.arguments import as_count
-from tinygrad_de.arrays.creation import zeros
+from tinygrad_de.arrays.creation import arange, zeros
+from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.joining import concatenate, split, stack
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native.heavy import native_from
 from tinygrad_de.nn import functional as F
-from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, one_of
+from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, checked_lengths, one_of
 from tinygrad_de.nn.init import uniform_parameter
 from tinygrad_de.nn.module import Module
 from tinygrad_de.ops import Shape
@@ -42,9 +45,20 @@ def _step(kind: str, weight: Tensor, bias: Tensor | None, state: State, from_inp
     return state, state[0]
 
 
-def _run(x: Tensor, kind: str, weight: Tensor, bias: Tensor | None, reverse: bool, *start: Tensor) -> Any:
-    """The last state and every output, from the projected inputs."""
-    return scan(functools.partial(_step, kind, weight, bias), start, x, reverse=reverse)
+def _masked_step(kind: str, weight: Tensor, bias: Tensor | None, state: State, row: State) -> tuple[State, Tensor]:
+    """On padding the state waits, so a backward pass over time begins at each sequence's own end."""
+    from_input, active = row
+    following, output = _step(kind, weight, bias, state, from_input)
+    return tuple(where(active, new, old) for new, old in zip(following, state)), where(active, output, 0)
+
+
+def _run(
+    x: Tensor, active: Tensor | None, kind: str, weight: Tensor, bias: Tensor | None, reverse: bool, *start: Tensor
+) -> Any:
+    """The last state and every output, from the projected inputs. `active` is False on padding."""
+    if active is None:
+        return scan(functools.partial(_step, kind, weight, bias), start, x, reverse=reverse)
+    return scan(functools.partial(_masked_step, kind, weight, bias), start, (x, active), reverse=reverse)
 
 
 @native_from(1)
@@ -74,7 +88,9 @@ class _Recurrence(Module):
 
     def _add_weights(self, suffix: str, inputs: int) -> None:
         rows = self._gates * self.hidden_size
-        shapes = [(rows, inputs), (rows, self.hidden_size)] + [(rows,), (rows,)] * bool(self.bias)
+        shapes: list[Shape] = [(rows, inputs), (rows, self.hidden_size)]
+        if self.bias:
+            shapes += [(rows,), (rows,)]
         for name, shape in zip(_WEIGHTS, shapes):
             setattr(self, name + suffix, uniform_parameter(shape, self.hidden_size))
 
@@ -168,11 +184,14 @@ class _Layers(_Recurrence):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def forward(self, x: TensorLike, hx: Any = None) -> tuple[Tensor, Any]:
+    def forward(self, x: TensorLike, hx: Any = None, lengths: TensorLike | None = None) -> tuple[Tensor, Any]:
         """The last layer's output at every step, and the final state.
 
         x is (length, batch, input_size), or (batch, length, input_size) if `batch_first`. A state is
         (num_layers x directions, batch, hidden_size), and defaults to zeros.
+
+        `lengths` (batch,) gives each sequence's own number of steps. The padding after them is ignored in both
+        directions, its outputs are zeros, and the final state is that of each sequence run alone.
         """
         y = self._checked_input(x, ["batch", "length"] if self.batch_first else ["length", "batch"])
         swapped = self.batch_first and y.ndim == 3
@@ -180,18 +199,25 @@ class _Layers(_Recurrence):
         if not len(y):
             raise ValueError(f"{type(self).__name__}: the sequence is empty. Give at least one step")
         shape = (self.num_layers * (1 + self.bidirectional), *y.shape[1:-1], self.hidden_size)
-        starts = self._start(hx, shape, y, self._weights("_l0")[1])
+        weights = {suffix: self._weights(suffix) for n in range(self.num_layers) for suffix in self._suffixes(n)}
+        starts = self._start(hx, shape, y, weights["_l0"][1])
+        active = None
+        if lengths is not None:
+            lengths = checked_lengths(type(self).__name__, "lengths", lengths, y.shape[1:-1], len(y), y.device)
+            active = (arange(len(y), device=y.device).reshape((-1,) + (1,) * lengths.ndim) < lengths)[..., None]
+            y = where(active, y, 0)  # NaN in the padding would otherwise reach the weights' gradients.
         finals: list[State] = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
                 y = F.dropout(y, self.dropout, self.training)
             outputs = []
             for backwards, suffix in enumerate(self._suffixes(layer)):
-                weight_ih, weight_hh, bias_ih, bias_hh = self._weights(suffix)
+                weight_ih, weight_hh, bias_ih, bias_hh = weights[suffix]
                 start = [part[len(finals)] for part in starts]
                 # One large product for all the steps is faster than a small one in each.
                 projected = F.linear(y, weight_ih, bias_ih)
-                final, output = _run_quickly(projected, self._kind(), weight_hh, bias_hh, bool(backwards), *start)
+                recurrence = (self._kind(), weight_hh, bias_hh, bool(backwards))
+                final, output = _run_quickly(projected, active, *recurrence, *start)
                 finals.append(final)
                 outputs.append(output)
             y = concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]

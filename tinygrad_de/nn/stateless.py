@@ -8,14 +8,19 @@ from tinygrad_de.arrays.arguments import as_axis, replaced
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.nn import functional as F
-from tinygrad_de.nn.functional.arguments import Padding, Sizes, check_fraction
+from tinygrad_de.nn.families import layer
+from tinygrad_de.nn.functional.arguments import RANKS, Sizes, check_fraction, spread
 from tinygrad_de.nn.module import Module
 from tinygrad_de.ops.movement import RESHAPE
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d",
-    "Flatten", "Identity", "MaxPool1d", "MaxPool2d", "MaxPool3d", "Unflatten", "Upsample",
+    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "CircularPad1d", "CircularPad2d", "CircularPad3d",
+    "ConstantPad1d", "ConstantPad2d", "ConstantPad3d", "CosineSimilarity", "Dropout", "Dropout1d", "Dropout2d",
+    "Dropout3d", "Flatten", "Fold", "Identity", "LocalResponseNorm", "MaxPool1d", "MaxPool2d", "MaxPool3d",
+    "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d", "PairwiseDistance", "PixelShuffle", "PixelUnshuffle",
+    "ReflectionPad1d", "ReflectionPad2d", "ReflectionPad3d", "ReplicationPad1d", "ReplicationPad2d",
+    "ReplicationPad3d", "Unflatten", "Unfold", "Upsample", "ZeroPad1d", "ZeroPad2d", "ZeroPad3d",
 ]  # fmt: skip
 
 
@@ -83,144 +88,69 @@ class Dropout3d(Dropout):
     _function = staticmethod(F.dropout3d)
 
 
-class _Pool(Module):
+class _MaxUnpool(Module):
     _function: Callable[..., Tensor]
 
-
-class _MaxPool(_Pool):
-    def __init__(
-        self,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Padding = 0,
-        dilation: Sizes = 1,
-        *,
-        ceil_mode: bool = False,
-    ) -> None:
+    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> None:
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-        self.dilation, self.ceil_mode = dilation, ceil_mode
 
-    def forward(self, x: TensorLike) -> Tensor:
-        return self._function(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-
-
-class _AvgPool(_Pool):
-    def __init__(
-        self,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Padding = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> None:
-        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-        self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
-
-    def forward(self, x: TensorLike) -> Tensor:
-        return self._function(
-            x,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.ceil_mode,
-            self.count_include_pad,
-            self.divisor_override,
-        )
+    def forward(self, x: TensorLike, indices: TensorLike, output_size: Sequence[int] | None = None) -> Tensor:
+        return self._function(x, indices, self.kernel_size, self.stride, self.padding, output_size)
 
 
-class _AdaptivePool(_Pool):
-    def __init__(self, output_size: int | Sequence[int | None]) -> None:
-        self.output_size = output_size
+class MaxUnpool1d(_MaxUnpool):
+    """`F.max_unpool1d` on (batch, channels, length)."""
 
-    def forward(self, x: TensorLike) -> Tensor:
-        return self._function(x, self.output_size)
+    _function = staticmethod(F.max_unpool1d)
 
 
-class MaxPool1d(_MaxPool):
-    """`F.max_pool1d` on (batch, channels, length)."""
+class MaxUnpool2d(_MaxUnpool):
+    """`F.max_unpool2d` on (batch, channels, height, width)."""
 
-    _function = staticmethod(F.max_pool1d)
-
-
-class MaxPool2d(_MaxPool):
-    """`F.max_pool2d` on (batch, channels, height, width)."""
-
-    _function = staticmethod(F.max_pool2d)
+    _function = staticmethod(F.max_unpool2d)
 
 
-class MaxPool3d(_MaxPool):
-    """`F.max_pool3d` on (batch, channels, depth, height, width)."""
+class MaxUnpool3d(_MaxUnpool):
+    """`F.max_unpool3d` on (batch, channels, depth, height, width)."""
 
-    _function = staticmethod(F.max_pool3d)
-
-
-class AvgPool1d(_AvgPool):
-    """`F.avg_pool1d` on (batch, channels, length)."""
-
-    _function = staticmethod(F.avg_pool1d)
+    _function = staticmethod(F.max_unpool3d)
 
 
-class AvgPool2d(_AvgPool):
-    """`F.avg_pool2d` on (batch, channels, height, width)."""
-
-    _function = staticmethod(F.avg_pool2d)
+def _pools(kind: str, function: str, first: tuple[str, ...] = ()) -> list[Any]:
+    return [layer(f"{kind}{rank}d", getattr(F, f"{function}{rank}d"), first=first) for rank in RANKS]
 
 
-class AvgPool3d(_AvgPool):
-    """`F.avg_pool3d` on (batch, channels, depth, height, width)."""
+def _padding(kind: str, rank: int, mode: str) -> Any:
+    name = f"{kind}Pad{rank}d"
 
-    _function = staticmethod(F.avg_pool3d)
+    def with_value(x: TensorLike, padding: Sizes, value: float) -> Tensor:
+        return F.pad(x, spread(name, "padding", padding, 2 * rank), mode, value)
 
+    def plain(x: TensorLike, padding: Sizes) -> Tensor:
+        return with_value(x, padding, 0)
 
-class AdaptiveMaxPool1d(_AdaptivePool):
-    """`F.adaptive_max_pool1d` on (batch, channels, length)."""
-
-    _function = staticmethod(F.adaptive_max_pool1d)
-
-
-class AdaptiveMaxPool2d(_AdaptivePool):
-    """`F.adaptive_max_pool2d` on (batch, channels, height, width)."""
-
-    _function = staticmethod(F.adaptive_max_pool2d)
+    made = layer(name, with_value if kind == "Constant" else plain)
+    made.__doc__ = f"`F.pad` in mode {mode!r}. `padding` is one width for all sides, or {2 * rank}: left, right, ..."
+    return made
 
 
-class AdaptiveMaxPool3d(_AdaptivePool):
-    """`F.adaptive_max_pool3d` on (batch, channels, depth, height, width)."""
+_BEFORE_CEIL_MODE = ("kernel_size", "stride", "padding", "dilation", "return_indices")
+MaxPool1d, MaxPool2d, MaxPool3d = _pools("MaxPool", "max_pool", _BEFORE_CEIL_MODE)
+AvgPool1d, AvgPool2d, AvgPool3d = _pools("AvgPool", "avg_pool")
+AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d = _pools("AdaptiveMaxPool", "adaptive_max_pool")
+AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d = _pools("AdaptiveAvgPool", "adaptive_avg_pool")
 
-    _function = staticmethod(F.adaptive_max_pool3d)
+ZeroPad1d, ZeroPad2d, ZeroPad3d = (_padding("Zero", rank, "constant") for rank in RANKS)
+ConstantPad1d, ConstantPad2d, ConstantPad3d = (_padding("Constant", rank, "constant") for rank in RANKS)
+ReflectionPad1d, ReflectionPad2d, ReflectionPad3d = (_padding("Reflection", rank, "reflect") for rank in RANKS)
+ReplicationPad1d, ReplicationPad2d, ReplicationPad3d = (_padding("Replication", rank, "replicate") for rank in RANKS)
+CircularPad1d, CircularPad2d, CircularPad3d = (_padding("Circular", rank, "circular") for rank in RANKS)
 
-
-class AdaptiveAvgPool1d(_AdaptivePool):
-    """`F.adaptive_avg_pool1d` on (batch, channels, length)."""
-
-    _function = staticmethod(F.adaptive_avg_pool1d)
-
-
-class AdaptiveAvgPool2d(_AdaptivePool):
-    """`F.adaptive_avg_pool2d` on (batch, channels, height, width)."""
-
-    _function = staticmethod(F.adaptive_avg_pool2d)
-
-
-class AdaptiveAvgPool3d(_AdaptivePool):
-    """`F.adaptive_avg_pool3d` on (batch, channels, depth, height, width)."""
-
-    _function = staticmethod(F.adaptive_avg_pool3d)
-
-
-class Upsample(Module):
-    """`F.interpolate` as a layer."""
-
-    def __init__(
-        self,
-        size: Sizes | None = None,
-        scale_factor: float | Sequence[float] | None = None,
-        mode: str = "nearest",
-        align_corners: bool | None = None,
-    ) -> None:
-        self.size, self.scale_factor, self.mode = size, scale_factor, mode
-        self.align_corners = align_corners
-
-    def forward(self, x: TensorLike) -> Tensor:
-        return F.interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)
+Upsample = layer("Upsample", F.interpolate)
+PixelShuffle = layer("PixelShuffle", F.pixel_shuffle)
+PixelUnshuffle = layer("PixelUnshuffle", F.pixel_unshuffle)
+Unfold = layer("Unfold", F.unfold)
+Fold = layer("Fold", F.fold)
+LocalResponseNorm = layer("LocalResponseNorm", F.local_response_norm)
+CosineSimilarity = layer("CosineSimilarity", F.cosine_similarity, inputs=2)
+PairwiseDistance = layer("PairwiseDistance", F.pairwise_distance, inputs=2)

@@ -1,25 +1,29 @@
-"""Upsampling and downsampling, one axis at a time."""
+"""Upsampling and downsampling: one axis at a time, or by trading channels for cells."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from tinygrad_de.arrays.arguments import as_count
+from tinygrad_de.arrays.conversion import copy
+from tinygrad_de.arrays.shaping import moveaxis
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.nn.functional.arguments import Sizes, floats, one_of, per_axis, spread
 from tinygrad_de.nn.functional.pooling import adaptive_pool
 from tinygrad_de.ops.reduction import SUM
 
-__all__ = ["interpolate"]
+__all__ = ["interpolate", "pixel_shuffle", "pixel_unshuffle"]
 
 _MODE_RANKS = {"nearest": 0, "nearest-exact": 0, "area": 0, "linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
-def _cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
-    """Keys' cubic convolution kernel."""
-    near: np.ndarray = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far: np.ndarray = a * (((distance - 5) * distance + 8) * distance - 4)
-    return np.where(distance <= 1, near, far)
+def cubic_pieces(distance: Any) -> tuple[Any, Any]:
+    """Keys' cubic convolution kernel, as it is for distances up to 1 and from 1 to 2."""
+    a = -0.75
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return near, a * (((distance - 5) * distance + 8) * distance - 4)
 
 
 def _resize(x: Tensor, axis: int, size: int, scale: float | None, mode: str, align_corners: bool) -> Tensor:
@@ -34,7 +38,8 @@ def _resize(x: Tensor, axis: int, size: int, scale: float | None, mode: str, ali
         source = (cells + 0.5) / (size / extent if scale is None else scale) - 0.5
     taps = np.floor(source)[:, None] + (np.arange(-1, 3) if mode == "bicubic" else np.arange(2))
     distance = abs(taps - source[:, None])
-    shares = (_cubic(distance) if mode == "bicubic" else 1 - distance)[(..., *[None] * (x.ndim - axis - 1))]
+    shares = np.where(distance <= 1, *cubic_pieces(distance)) if mode == "bicubic" else 1 - distance
+    shares = shares[(..., *[None] * (x.ndim - axis - 1))]
     taken = x[(*lead, np.clip(taps, 0, extent - 1).astype(np.int64))]
     return (taken * Tensor(shares, dtype=x.dtype, device=x.device)).sum(axis=axis + 1)
 
@@ -71,7 +76,42 @@ def interpolate(
     sizes = per_axis("interpolate", "the output size", scaled if size is None else size, rank)
     if mode == "area":
         return adaptive_pool("interpolate", SUM, x, sizes)
+    if sizes == x.shape[2:]:
+        return copy(x)
     for axis, (count, scale) in enumerate(zip(sizes, scales), 2):
         if count != x.shape[axis]:
             x = _resize(x, axis, count, scale, mode, bool(align_corners))
     return x
+
+
+@composite
+def pixel_shuffle(x: TensorLike, upscale_factor: int) -> Tensor:
+    """Spread groups of r² channels over r x r cells: (..., C r², H, W) becomes (..., C, H r, W r).
+
+    >>> pixel_shuffle([[[1]], [[2]], [[3]], [[4]]], 2)
+    Tensor([[[1, 2],
+             [3, 4]]])
+    """
+    x, factor = as_tensor(x), as_count("pixel_shuffle", "upscale_factor", upscale_factor)
+    if x.ndim < 3 or x.shape[-3] % factor**2:
+        raise ValueError(
+            f"pixel_shuffle: the input has shape {x.shape}, but must be (..., channels, height, width) "
+            f"with a multiple of {factor**2} channels"
+        )
+    lead, (height, width) = (*x.shape[:-3], x.shape[-3] // factor**2), x.shape[-2:]
+    blocks = moveaxis(x.reshape((*lead, factor, factor, height, width)), (-4, -3), (-3, -1))
+    return copy(blocks.reshape((*lead, height * factor, width * factor)))
+
+
+@composite
+def pixel_unshuffle(x: TensorLike, downscale_factor: int) -> Tensor:
+    """The inverse of `pixel_shuffle`: (..., C, H r, W r) becomes (..., C r², H, W)."""
+    x, factor = as_tensor(x), as_count("pixel_unshuffle", "downscale_factor", downscale_factor)
+    if x.ndim < 3 or x.shape[-2] % factor or x.shape[-1] % factor:
+        raise ValueError(
+            f"pixel_unshuffle: the input has shape {x.shape}, but must be (..., channels, height, width) "
+            f"with a height and a width that are multiples of {factor}"
+        )
+    height, width = x.shape[-2] // factor, x.shape[-1] // factor
+    blocks = moveaxis(x.reshape((*x.shape[:-2], height, factor, width, factor)), (-3, -1), (-4, -3))
+    return copy(blocks.reshape((*x.shape[:-3], x.shape[-3] * factor**2, height, width)))

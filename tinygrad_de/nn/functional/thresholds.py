@@ -1,0 +1,47 @@
+"""Activations that silence small values."""
+
+from tinygrad_de.arrays.elementwise import tanh, where
+from tinygrad_de.engine.modes import composite
+from tinygrad_de.engine.tensor import Tensor, TensorLike
+from tinygrad_de.native.heavy import MANY_PASSES, native_from
+from tinygrad_de.nn.functional.arguments import floats
+
+__all__ = ["hardshrink", "softshrink", "tanhshrink", "threshold"]
+
+
+@composite
+@native_from(MANY_PASSES)
+def threshold(x: TensorLike, threshold: float, value: float) -> Tensor:
+    """x if x > threshold, else `value`."""
+    (x,) = floats(x)
+    return where(x <= threshold, value, x)
+
+
+@composite
+@native_from(MANY_PASSES)
+def hardshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
+    """x if |x| > lambd, else 0."""
+    (x,) = floats(x)
+    return where(abs(x) <= lambd, 0, x)
+
+
+@composite
+@native_from(MANY_PASSES)
+def softshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
+    """x moved towards 0 by lambd, and no further: the proximal step of the L1 norm.
+
+    >>> softshrink([-2.0, 0.25, 1.0])
+    Tensor([-1.5,  0. ,  0.5])
+    """
+    if lambd < 0:
+        raise ValueError(f"softshrink: lambd must be at least 0, got {lambd}")
+    (x,) = floats(x)
+    return where(abs(x) <= lambd, 0, where(x > 0, x - lambd, x + lambd))
+
+
+@composite
+@native_from(MANY_PASSES)
+def tanhshrink(x: TensorLike) -> Tensor:
+    """x - tanh(x)."""
+    (x,) = floats(x)
+    return x - tanh(x)
