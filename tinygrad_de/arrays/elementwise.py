@@ -5,7 +5,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from tinygrad_de.arrays.conversion import as_float, astype, copy, to
+from tinygrad_de.arrays.conversion import as_float, astype, copy, detach, to
 from tinygrad_de.engine.dispatch import SCALARS, apply, binary, check_broadcast, promote, scalar, unary
 from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
@@ -266,4 +266,7 @@ def round(x: TensorLike, decimals: int = 0) -> Tensor:
         return copy(x) if decimals >= 0 else astype(round(astype(x, "float64"), decimals), x.dtype)
     if decimals < 0:
         return rint(x / 10.0**-decimals) * 10.0**-decimals
-    return rint(x * 10.0**decimals) / 10.0**decimals if decimals else rint(x)
+    if not decimals:
+        return rint(x)
+    shifted = x * 10.0**decimals
+    return where(isfinite(shifted), rint(shifted) / 10.0**decimals, detach(x))  # What overflows has no such places.

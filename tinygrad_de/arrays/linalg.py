@@ -39,7 +39,7 @@ def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepd
     x = as_float(x)
     axes = as_axes(axis, x.ndim, "linalg.norm")
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        return reductions.root_of_squares(reductions.sum(x * x, axes, keepdims=keepdims))
+        return reductions.length(x, axes, keepdims)
     if len(axes) == 1 and not isinstance(ord, str):
         return _vector_norm(x, ord, axes, keepdims)
     if len(axes) == 2 and not isinstance(ord, str) and abs(ord) in (1, math.inf):

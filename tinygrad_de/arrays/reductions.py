@@ -1,17 +1,20 @@
 """Combining elements along axes. `axis` is one axis, several, or None for all; `keepdims` leaves them with size 1."""
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from tinygrad_de.arrays.arguments import Axes, as_axes, replaced
 from tinygrad_de.arrays.conversion import as_float, astype, copy, detach
 from tinygrad_de.arrays.creation import full_like, positions
-from tinygrad_de.arrays.elementwise import exp, isclose, isfinite, isnan, log, sqrt, where
+from tinygrad_de.arrays.elementwise import absolute, exp, isclose, isfinite, isnan, log, log1p, sqrt, where
 from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.arrays.shaping import along, one_axis, with_axes, with_shape
 from tinygrad_de.engine.dispatch import apply
-from tinygrad_de.engine.dtypes import BOOL, INT64
-from tinygrad_de.engine.modes import composite
+from tinygrad_de.engine.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops.movement import EMBED, SLICE
@@ -23,9 +26,27 @@ __all__ = [
 ]  # fmt: skip
 
 
+_SMALLEST_ROOT = 1e-14
+"""Squares that underflow in float32 are lost in the rounding of a total whose root is larger than this."""
+
+
 def _axes(x: Tensor, axis: Axes, operation: str) -> Shape:
-    axes = as_axes(axis, len(x._value.shape), operation)
-    return axes if axis is None or len(axes) < 2 else tuple(sorted(axes))
+    rank = len(x._value.shape)
+    if axis is None:
+        return tuple(range(rank))
+    if type(axis) is int:
+        if -rank <= axis < rank:
+            return (axis % rank,)
+        if axis in (0, -1) and operation not in ("mean", "std", "var"):  # NumPy lets shape () pass in all but these.
+            return ()
+    elif isinstance(axis, bool | Tensor | np.ndarray):  # As in PyTorch's max(a, b) and var(False).
+        raise TypeError(f"{operation}: the axis must be an integer or a tuple of them, got a {type(axis).__name__}")
+    return tuple(sorted(as_axes(axis, rank, operation)))
+
+
+def _line(x: Tensor, axis: int | None, operation: str) -> tuple[Tensor, int]:
+    """As `one_axis`, but a tensor of shape () is a vector of one element, as in NumPy."""
+    return one_axis(x if x.ndim else with_shape(x, (1,)), axis, operation)
 
 
 def _count(x: Tensor, axes: Shape) -> int:
@@ -39,7 +60,39 @@ def _accumulator(x: TensorLike, dtype: Any) -> Tensor:
     kind = x._value.dtype.kind
     if dtype is None:
         return x if kind == "f" else astype(x, "uint64" if kind == "u" else INT64)
+    if type(dtype) is bool:
+        raise TypeError(f"got {dtype} as the dtype of a reduction")
     return astype(x, dtype)
+
+
+def without_overflow(
+    statistic: Callable[[Tensor], Tensor], x: Tensor, axes: Shape, degree: int = 1, squares: bool = True
+) -> Tensor:
+    """`statistic(x)` as floats, with no overflow or underflow in the sums inside it where the result itself fits.
+
+    The statistic reduces `axes`, and scaling x by s scales it by s ** degree. `squares` says whether it squares x.
+    """
+    dtype = x._value.dtype
+    if dtype.kind == "f" and current_mode().plain and type(x._value) is np.ndarray:  # The usual case shows in the data.
+        result = statistic(x)
+        if _all_between(_SMALLEST_ROOT**degree if squares else -math.inf, result._value, math.inf):
+            return result
+    if dtype != FLOAT64:
+        return astype(statistic(astype(x, FLOAT64)), FLOAT32)
+    if not x.size:
+        return statistic(x)
+    largest, shift = max(absolute(detach(x)), axes, keepdims=True), 2.0 ** (600 // degree)  # A power of 2 is exact.
+    scale = where(largest > 2.0**400, shift, where(largest < 2.0**-400, 1 / shift, full_like(largest, 1)))
+    result = statistic(x * (1 / scale))
+    for _ in range(degree):
+        result = result * with_shape(scale, result.shape)
+    return result
+
+
+def _all_between(low: float, values: np.ndarray, high: float) -> bool:
+    if values.size < 2:
+        return not values.size or low < values.item() < high
+    return bool(low < values.min() and values.max() < high)
 
 
 def sum(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -56,9 +109,10 @@ def sum(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool =
 @composite
 def mean(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The average, as floats. That of no elements is NaN."""
-    x = as_float(x if dtype is None else astype(x, dtype))
+    x = as_tensor(x) if dtype is None else _accumulator(x, dtype)
     axes = _axes(x, axis, "mean")
-    return apply(SUM, x, axes=axes, keepdims=keepdims) / _count(x, axes)
+    count = _count(x, axes)
+    return without_overflow(lambda x: apply(SUM, x, axes=axes, keepdims=keepdims) / count, x, axes, squares=False)
 
 
 def _extremum(op: Primitive, x: TensorLike, axis: Axes, keepdims: bool, operation: str) -> Tensor:
@@ -81,10 +135,10 @@ def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def _first_winner(op: Primitive, x: TensorLike, axis: int | None, keepdims: bool, operation: str) -> Tensor:
     rank = as_tensor(x).ndim
-    x, place = one_axis(detach(x), axis, operation)
+    x, place = _line(detach(x), axis, operation)
     winners = (x == _extremum(op, x, place, True, operation)) | isnan(x)
     first = min(where(winners, positions(x, place), x.shape[place]), place, keepdims=keepdims)
-    return with_shape(first, (1,) * rank) if keepdims and axis is None else first
+    return with_shape(first, (1,) * rank) if keepdims and (axis is None or not rank) else first
 
 
 @composite
@@ -102,19 +156,23 @@ def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
 @composite
 def count_nonzero(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The number of elements that are not zero."""
-    return sum(astype(x, BOOL), axis, keepdims=keepdims)
+    return _count_true(astype(x, BOOL), axis, keepdims, "count_nonzero")
+
+
+def _count_true(x: Tensor, axis: Axes, keepdims: bool, operation: str) -> Tensor:
+    return apply(SUM, astype(x, INT64), axes=_axes(x, axis, operation), keepdims=keepdims)
 
 
 @composite
 def any(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is not zero."""
-    return count_nonzero(x, axis, keepdims=keepdims) != 0
+    return _count_true(astype(x, BOOL), axis, keepdims, "any") != 0
 
 
 @composite
 def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether no element is zero."""
-    return count_nonzero(~astype(x, BOOL), axis, keepdims=keepdims) == 0
+    return _count_true(~astype(x, BOOL), axis, keepdims, "all") == 0
 
 
 def allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
@@ -122,17 +180,21 @@ def allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-
     return all(isclose(a, b, rtol, atol, equal_nan))
 
 
-@composite
-def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """sum((x - mean)²) / (n - ddof)."""
-    x = as_float(x)
-    axes = _axes(x, axis, "var")
+def _variance(x: Tensor, axes: Shape, ddof: int, keepdims: bool) -> Tensor:
     count = _count(x, axes)
     if count:  # Measured from its first element, a constant has a variance of exactly 0 however its mean rounds.
         corner = {"starts": (0,) * x.ndim, "steps": (1,) * x.ndim, "shape": reduced_shape(x.shape, axes, True)}
         x = x - apply(SLICE, detach(x), **corner)
-    centred = x - mean(x, axes, keepdims=True)
-    return sum(centred * centred, axes, keepdims=keepdims) / (count - ddof if count > ddof else 0)
+    centred = x - apply(SUM, x, axes=axes, keepdims=True) / count
+    return apply(SUM, centred * centred, axes=axes, keepdims=keepdims) / (count - ddof if count > ddof else 0)
+
+
+@composite
+def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """sum((x - mean)²) / (n - ddof)."""
+    x = as_tensor(x)
+    axes = _axes(x, axis, "var")
+    return without_overflow(lambda x: _variance(x, axes, ddof, keepdims), x, axes, degree=2)
 
 
 def root_of_squares(squares: Tensor) -> Tensor:
@@ -141,10 +203,17 @@ def root_of_squares(squares: Tensor) -> Tensor:
     return where(zero, 0, sqrt(where(zero, 1, squares)))
 
 
+def length(x: Tensor, axes: Shape, keepdims: bool = False) -> Tensor:
+    """√sum(x²), with gradient 0 at 0. It is finite and not 0 wherever the true result is."""
+    return without_overflow(lambda x: root_of_squares(sum(x * x, axes, keepdims=keepdims)), x, axes)
+
+
 @composite
 def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`. Its gradient for a constant is 0."""
-    return root_of_squares(var(x, axis, ddof=ddof, keepdims=keepdims))
+    """The square root of `var`, even where `var` is too large or small for the dtype. A constant's gradient is 0."""
+    x = as_tensor(x)
+    axes = _axes(x, axis, "std")
+    return without_overflow(lambda x: root_of_squares(_variance(x, axes, ddof, keepdims)), x, axes)
 
 
 @composite
@@ -160,8 +229,15 @@ def logsumexp(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Te
         return log(sum(x, axes, keepdims=keepdims))
     largest = max(detach(x), axes, keepdims=True)
     shift = where(isfinite(largest), largest, 0)
-    total = sum(exp(x - shift), axes, keepdims=keepdims)
-    return log(total) + with_shape(shift, total.shape)
+    # The largest term, 1, stays out of the sum: the others may be too small to show beside it.
+    winners = astype(x == shift, x.dtype)
+    rest = sum(exp(x - shift) - winners, axes, keepdims=keepdims) + (sum(winners, axes, keepdims=keepdims) - 1)
+    return log1p(rest) + with_shape(shift, rest.shape)
+
+
+def _as_factors(x: Tensor) -> Tensor:
+    """The product of some neighbours is a ratio of two running products. If those fit float32, it fits float64."""
+    return astype(x, FLOAT64) if x.dtype == FLOAT32 else x
 
 
 @composite
@@ -173,18 +249,20 @@ def prod(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool 
     if count < 2:
         total = sum(x, axes, x.dtype, keepdims=keepdims)
         return total if count else total + full_like(total, 1)
-    rows = with_shape(with_axes(x, axes + tuple(a for a in range(x.ndim) if a not in axes)), (count, *shape))
+    others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+    rows = with_shape(with_axes(_as_factors(x), axes + others), (count, *shape))
     spare = []
     while count > 1:
         count, odd = divmod(count, 2)
-        spare += [along(rows, 0, slice(-1, None))] if odd else []
-        rows = along(rows, 0, slice(count)) * along(rows, 0, slice(count, 2 * count))
-    return with_shape(math.prod(spare, start=rows), shape)
+        if odd:
+            spare.append(along(rows, 0, slice(-1, None)))
+        rows = along(rows, 0, slice(0, -1, 2)) * along(rows, 0, slice(1, None, 2))
+    return astype(with_shape(math.prod(reversed(spare), start=rows), shape), x.dtype)
 
 
 def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running totals along an axis, or of the flattened tensor."""
-    x, axis = one_axis(_accumulator(x, dtype), axis, "cumsum")
+    x, axis = _line(_accumulator(x, dtype), axis, "cumsum")
     return apply(CUMSUM, x, axis=axis, reverse=False)
 
 
@@ -195,7 +273,8 @@ def cumprod(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor
     >>> cumprod(Tensor([1, 2, 3, 4, 5]))
     Tensor([  1,   2,   6,  24, 120])
     """
-    return _running_products(*one_axis(_accumulator(x, dtype), axis, "cumprod"))
+    x, axis = _line(_accumulator(x, dtype), axis, "cumprod")
+    return astype(_running_products(_as_factors(x), axis), x.dtype)
 
 
 def _running_products(x: Tensor, axis: int) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.ops import PRIMITIVES, DType
+from tinygrad_de.ops.elementwise import CAST
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Register, Any], Register]:
@@ -69,7 +70,7 @@ class Scalars(ABC):
     def apply(self, name: str, dtype: DType, *inputs: Register) -> Register:
         """The code of an elementwise primitive whose result has `dtype`."""
         if name == "cast":
-            return inputs[0].astype(dtype)
+            return CAST.kernel(self, inputs[0], dtype)  # type: ignore[no-any-return]
         if dtype.kind == "b" and name in _ON_BOOL:
             name = _ON_BOOL[name]
         return PRIMITIVES[name].kernel(self, *inputs)  # type: ignore[no-any-return]
@@ -110,17 +111,13 @@ class Scalars(ABC):
         return self._divide_down(a, b)[1]
 
     def _divide_down(self, a: Register, b: Register) -> tuple[Register, Register]:
-        """Python's divmod. Integer division by 0 gives zeros, and by -1 wraps: either would stop the processor."""
-        if a.dtype.kind == "f":
-            rest = self.fmod(a, b)
-            quotient = self.where(b == 0, a / b, self.rint((a - rest) / b))
-        else:
-            negating = b == -1 if a.dtype.kind == "i" else b != b
-            divisor = self.where((b == 0) | negating, 1, b)
-            quotient = self.quotient(a, divisor)
-            rest = a - quotient * divisor
-            quotient = self.where(b == 0, 0, self.where(negating, -a, quotient))
-        wrong_side = (rest != 0) & (rest == rest) & ((rest < 0) != (b < 0))
+        """Python's divmod of integers. Division by 0 gives zeros, and by -1 wraps: either would stop the processor."""
+        negating = b == -1 if a.dtype.kind == "i" else b != b
+        divisor = self.where((b == 0) | negating, 1, b)
+        quotient = self.quotient(a, divisor)
+        rest = a - quotient * divisor
+        quotient = self.where(b == 0, 0, self.where(negating, -a, quotient))
+        wrong_side = (rest != 0) & ((rest < 0) != (b < 0))
         return self.where(wrong_side, quotient - 1, quotient), self.where(wrong_side, rest + b, rest)
 
 

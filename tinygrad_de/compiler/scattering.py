@@ -9,8 +9,11 @@ from typing import NamedTuple
 from tinygrad_de.compiler.drafts import Draft, Store
 from tinygrad_de.compiler.expressions import Expression, Value, View
 from tinygrad_de.compiler.fusion import Timeline, new_view
+from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.tracing import Symbol
-from tinygrad_de.ops import Shape
+from tinygrad_de.ops import DType, Shape
+from tinygrad_de.ops.indexing import scatter_start
+from tinygrad_de.ops.reduction import LONG
 
 _SIDE_BY_SIDE = 4
 
@@ -45,13 +48,25 @@ class Scattered(NamedTuple):
         whole = piece.box is not None and math.prod(piece.value.shape) == math.prod(self.shape)
         return len(self.pieces) == 1 and whole and not piece.reduced
 
+    def _may_pile_up(self) -> bool:
+        """Whether enough terms could land on one element for a float32 sum to drift. The indices are not known yet.
+
+        Few rows cost little in float64, and are the likeliest to get many terms, so they change over sooner.
+        """
+        adding = [piece for piece in self.pieces if piece.row is not None and piece.combine == "add"]
+        terms = sum(math.prod([piece.value.shape[axis] for axis in piece.colliding]) for piece in adding)
+        return terms > 4 * LONG or (terms > LONG and terms > 16 * self.shape[0])
+
     def store(self, timeline: Timeline, device: str, order: Sequence[int] | None = None) -> Value:
         dtype = self.pieces[0].value.expression.dtype
-        zero = Expression("literal", dtype, (), 0)
-        whole = new_view(Value(self.shape, zero), device, self.order if order is None else order)
+        if dtype == FLOAT32 and self._may_pile_up():
+            wide = [piece._replace(value=_cast(piece.value, FLOAT64)) for piece in self.pieces]
+            return _cast(self._replace(pieces=wide).store(timeline, device, order), dtype)
+        start = Expression("literal", dtype, (), scatter_start(self.pieces[0].combine, dtype))
+        whole = new_view(Value(self.shape, start), device, self.order if order is None else order)
         apart = _disjoint([piece.box for piece in self.pieces])
         if not apart or sum(math.prod(piece.value.shape) for piece in self.pieces) < math.prod(self.shape):
-            timeline.add(Draft(self.shape, [Store(whole, zero)], device))
+            timeline.add(Draft(self.shape, [Store(whole, start)], device))
         drafts: list[Draft] = []
         for piece in self.pieces:
             shift = piece.row and scaled(piece.row, self.shape[0], whole.strides[0])
@@ -64,6 +79,10 @@ class Scattered(NamedTuple):
         for draft in drafts:
             timeline.add(draft)
         return Value.of(whole, self.shape)
+
+
+def _cast(value: Value, dtype: DType) -> Value:
+    return Value(value.shape, Expression("cast", dtype, [value.expression]))
 
 
 def scaled(row: Expression, count: int, stride: int) -> Expression:

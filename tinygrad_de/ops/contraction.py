@@ -9,8 +9,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from tinygrad_de.backends import Array
 from tinygrad_de.ops.primitive import Shape, Spec, define
+from tinygrad_de.ops.reduction import LONG
 
 Labels: TypeAlias = tuple[Shape, Shape, Shape]
 
@@ -24,7 +27,7 @@ class _Product(NamedTuple):
     """How to see a contraction as one, possibly stacked, matrix product. None is a step that changes nothing."""
 
     swap: bool
-    outer: bool
+    terms: int
     left_axes: Shape | None
     left_shape: Shape | None
     right_axes: Shape | None
@@ -63,7 +66,7 @@ def _as_product(labels: Labels, *layout: Shape) -> _Product:
     produced = stacked + rows + columns
     return _Product(
         swap,
-        math.prod(sizes[label] for label in summed) == 1,
+        math.prod(sizes[label] for label in summed),
         axes(left, stacked + rows + summed),
         merged(rows, summed),
         axes(right, stacked + summed + columns),
@@ -73,8 +76,17 @@ def _as_product(labels: Labels, *layout: Shape) -> _Product:
     )
 
 
+def _product_in_parts(a: Array, b: Array) -> Array:
+    """a @ b as a sum of products of `LONG` terms, since BLAS may add all the terms one after another."""
+    parts = a.shape[-1] // LONG
+    end = parts * LONG
+    left = a[..., :end].reshape(*a.shape[:-1], parts, LONG).swapaxes(-3, -2)
+    right = b[..., :end, :].reshape(*b.shape[:-2], parts, LONG, b.shape[-1])
+    return ((left @ right).sum(-3, np.float64) + a[..., end:] @ b[..., end:, :]).astype(a.dtype)
+
+
 def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
-    swap, outer, left_axes, left_shape, right_axes, right_shape, shape, axes = _as_product(
+    swap, terms, left_axes, left_shape, right_axes, right_shape, shape, axes = _as_product(
         labels, a.shape, b.shape, a.strides, b.strides
     )
     if swap:
@@ -83,7 +95,12 @@ def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
     b = b if right_axes is None else b.transpose(right_axes)
     a = a if left_shape is None else a.reshape(left_shape)
     b = b if right_shape is None else b.reshape(right_shape)
-    product = a.dot(b) if a.ndim == 2 else a * b if outer else a @ b
+    if terms == 1:  # BLAS would skip a factor of 0, and with it the NaN of 0 * inf.
+        product = a * b
+    elif terms > 2 * LONG and a.dtype == np.float32:
+        product = _product_in_parts(a, b)
+    else:
+        product = a.dot(b) if a.ndim == 2 else a @ b
     product = product if shape is None else product.reshape(shape)
     return product if axes is None else product.transpose(axes)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tinygrad_de.backends import Array
 from tinygrad_de.ops import special
-from tinygrad_de.ops.primitive import Primitive, Rule, Spec, define
+from tinygrad_de.ops.primitive import DType, Primitive, Rule, Spec, define
 
 BOOL = np.dtype(bool)
 
@@ -37,6 +37,50 @@ def _chain(xp: Any, grad: Array, slope: Array) -> Array:
 
 def _sigmoid(xp: Any, x: Array) -> Array:
     return 1 / (1 + xp.exp(-x))
+
+
+def _divide_down(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+    """Python's divmod of floats, to the last bit. floor(a / b), which CuPy uses, gives 10 for 1 // 0.1."""
+    zero, ratio, rest = a.dtype.type(0), a / b, xp.fmod(a, b)
+    wrong_side = ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    nearly = (a - rest) / b - wrong_side.astype(a.dtype)
+    whole = xp.floor(nearly)
+    whole = xp.where(nearly - whole > 0.5, whole + 1, whole)
+    quotient = xp.where(b == 0, ratio, xp.where(nearly == 0, xp.copysign(zero, ratio), whole))
+    return quotient, xp.where(rest == 0, xp.copysign(zero, b), xp.where(wrong_side, rest + b, rest))
+
+
+def _division(name: str, position: int, *rules: Rule) -> Primitive:
+    """One of the two results of divmod."""
+
+    def kernel(xp: Any, a: Array, b: Array) -> Array:
+        return getattr(xp, name)(a, b) if xp is np or a.dtype.kind != "f" else _divide_down(xp, a, b)[position]
+
+    primitive = elementwise(name, *rules, kernel=kernel)
+    primitive.ufunc = getattr(np, name)
+    return primitive
+
+
+def _cast(xp: Any, x: Array, dtype: DType) -> Array:
+    """C leaves a float undefined in an integer that cannot hold it, and processors differ. This is x86's choice.
+
+    The float becomes an int32 or an int64, the lowest one if it is NaN or too large, and that wraps into `dtype`.
+    """
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.astype(dtype)
+    signed = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
+    limit = 2.0 ** (8 * signed.itemsize - 1)
+    if dtype == np.uint64:  # Its upper half has the bits of the negative int64s.
+        x = xp.where(x >= limit, x - 2 * limit, x)
+    return xp.where(xp.absolute(x) < limit, x, x.dtype.type(-limit)).astype(signed).astype(dtype)
+
+
+def _over_squares(m: Any, top: Array, other: Array) -> Array:
+    """top / (top² + other²), without squaring either. It is 0 at the origin and at infinity."""
+    size = m.maximum(m.absolute(top), m.absolute(other))
+    vanishes = (size == 0) | (size == np.inf)
+    top, other = top / size, other / size
+    return m.where(vanishes, 0, top / (top * top + other * other) / size)
 
 
 def _share(m: Any, winner: Array, other: Array) -> Array:
@@ -69,8 +113,8 @@ POWER = elementwise(
     lambda m, g, y, a, b: m.chain(g, m.chain(b, m.power(a, b - 1))),
     lambda m, g, y, a, b: m.chain(g, m.chain(y, m.log(m.where(a == 0, 1, a)))),
 )
-FLOOR_DIVIDE = elementwise("floor_divide")
-REMAINDER = elementwise("remainder", _unchanged, lambda m, g, y, a, b: m.chain(g, -m.floor_divide(a, b)))
+FLOOR_DIVIDE = _division("floor_divide", 0)
+REMAINDER = _division("remainder", 1, _unchanged, lambda m, g, y, a, b: m.chain(g, -m.floor_divide(a, b)))
 MAXIMUM = elementwise(
     "maximum", lambda m, g, y, a, b: m.chain(g, _share(m, a, b)), lambda m, g, y, a, b: m.chain(g, _share(m, b, a))
 )
@@ -79,8 +123,8 @@ MINIMUM = elementwise(
 )
 ARCTAN2 = elementwise(
     "arctan2",
-    lambda m, g, y, a, b: m.chain(g, b / (a * a + b * b)),
-    lambda m, g, y, a, b: m.chain(g, -a / (a * a + b * b)),
+    lambda m, g, y, a, b: m.chain(g, _over_squares(m, b, a)),
+    lambda m, g, y, a, b: m.chain(g, -_over_squares(m, a, b)),
 )
 
 EXP = elementwise("exp", lambda m, g, y, x: m.chain(g, y))
@@ -107,7 +151,7 @@ WHERE = elementwise("where", None, lambda m, g, y, c, a, b: m.where(c, g, 0), la
 CAST = define(
     "cast",
     "elementwise",
-    lambda xp, x, dtype: x.astype(dtype),
+    _cast,
     lambda x, dtype: Spec(x.shape, dtype),
     lambda m, g, y, x, dtype: m.cast(g, dtype=x.dtype),
 )
@@ -117,6 +161,7 @@ FLOAT_ONLY = frozenset({CHAIN, DIVIDE, POWER, ARCTAN2, EXP, EXPM1, LOG, LOG1P, S
 FLOAT_ONLY |= {FLOOR, RINT}
 COMPARISONS = frozenset(op.name for op in (LESS, LESS_EQUAL, EQUAL, NOT_EQUAL))
 TRANSCENDENTAL = frozenset(op.name for op in (POWER, ARCTAN2, EXP, EXPM1, LOG, LOG1P, SIN, COS, TANH, SIGMOID, ERF))
+TRANSCENDENTAL |= {"gammaln", "digamma", "erfcx", "erfinv", "ndtri"}
 """These two hold names, which is how generated code and exporters know a primitive."""
 INTEGER_ONLY = frozenset({BITWISE_AND, BITWISE_OR, BITWISE_XOR, INVERT, LEFT_SHIFT, RIGHT_SHIFT})
 NOT_FOR_BOOL = frozenset({SUBTRACT, NEGATIVE, SIGN, FLOOR_DIVIDE, REMAINDER, LEFT_SHIFT, RIGHT_SHIFT})

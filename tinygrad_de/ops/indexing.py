@@ -3,12 +3,17 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from tinygrad_de.backends import Array
-from tinygrad_de.ops.primitive import Spec, define, like_first
+from tinygrad_de.ops.primitive import DType, Spec, define, like_first
+from tinygrad_de.ops.reduction import LONG
 
 
-def range_error(index: int, low: int, high: int, what: str) -> IndexError:
+def range_error(index: int, low: int, high: int, what: str) -> Exception:
     """The error of a failed `check_range`, on every backend and in generated code."""
+    if what.endswith("."):  # A whole sentence: a condition on data has failed.
+        return ValueError(what)
     allowed = f"use a value from {low} to {high - 1}" if high > low else "the axis is empty"
     return IndexError(f"{what} {index} is out of range: {allowed}")
 
@@ -25,17 +30,36 @@ def _check_range(xp: Any, index: Array, low: int, high: int, what: str) -> Array
 CHECK_RANGE = define("check_range", "check", _check_range, like_first)
 
 
+def scatter_start(combine: str, dtype: DType) -> float:
+    """What the rows of a scatter's result hold before any value arrives."""
+    return -math.inf if combine == "maximum" and dtype.kind == "f" else 0
+
+
 def _scatter(xp: Any, values: Array, index: Array, size: int, combine: str) -> Array:
+    long = combine == "add" and values.dtype == np.float32 and index.size > LONG
+    if long and xp.bincount(index.reshape(-1)).max() > LONG:
+        return _scatter(xp, values.astype(np.float64), index, size, combine).astype(values.dtype)
     row = values.shape[index.ndim :]
     result, width = xp.zeros((size, *row), values.dtype), math.prod(row)
+    if start := scatter_start(combine, values.dtype):
+        result.fill(start)
     # NumPy's `at` is several times faster on flat arrays.
     flat = (index.reshape(-1, 1) * width + xp.arange(width)).reshape(-1)
     getattr(xp, combine).at(result.reshape(-1), flat, values.reshape(-1))
     return result
 
 
-# gather: result[i] = x[index[i]]. scatter: from zeros, result[index[i]] = combine(result[index[i]], values[i]), where
-# `combine` is "add" or, for integers, "maximum".
+def _scatter_rule(m: Any, g: Array, y: Array, values: Array, index: Array, size: int, combine: str) -> Array:
+    """Tied winners of a maximum share the gradient equally."""
+    if combine == "add":
+        return m.gather(g, index)
+    winners = m.cast(values == m.gather(y, index), dtype=values.dtype)
+    share = m.chain(g, 1 / m.scatter(winners, index, size=size, combine="add"))
+    return m.chain(m.gather(share, index), winners)
+
+
+# gather: result[i] = x[index[i]]. scatter: result[index[i]] = combine(result[index[i]], values[i]), where `combine`
+# is "add" or "maximum".
 GATHER = define(
     "gather",
     "indexing",
@@ -49,6 +73,6 @@ SCATTER = define(
     "indexing",
     _scatter,
     lambda values, index, size, combine: Spec((size, *values.shape[len(index.shape) :]), values.dtype),
-    lambda m, g, y, values, index, size, combine: m.gather(g, index),
+    _scatter_rule,
     None,
 )

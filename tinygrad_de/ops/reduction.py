@@ -8,7 +8,7 @@ import numpy as np
 from tinygrad_de.backends import Array
 from tinygrad_de.ops.primitive import Shape, Spec, define, like_first
 
-_LONG = 4096
+LONG = 4096
 """The most float32 terms that are added one after another. Two million of them would lose a hundredth of their sum."""
 
 
@@ -40,7 +40,7 @@ def _extremum_rule(m: Any, g: Array, y: Array, x: Array, axes: Shape, keepdims: 
 
 
 def _sum(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
-    if x.size > _LONG and xp is np and math.prod([x.shape[axis] for axis in axes]) > _LONG:
+    if x.size > LONG and xp is np and math.prod([x.shape[axis] for axis in axes]) > LONG:
         adjacent = x.flags.forc if len(axes) == x.ndim else x.flags.c_contiguous and axes[0] + len(axes) == x.ndim
         if not adjacent and x.dtype == np.float32:  # NumPy adds pairwise only what is adjacent in memory.
             return _sum_in_stages(x, axes, keepdims)
@@ -65,7 +65,7 @@ MIN = define("min", "reduction", lambda xp, x, axes, keepdims: x.min(axes, None,
 def _cumsum(xp: Any, x: Array, axis: int, reverse: bool) -> Array:
     if reverse:
         return xp.flip(_cumsum(xp, xp.flip(x, axis), axis, False), axis)
-    if x.shape[axis] > _LONG and x.dtype == np.float32:
+    if x.shape[axis] > LONG and x.dtype == np.float32:
         return x.cumsum(axis, np.float64).astype(x.dtype)
     return x.cumsum(axis, x.dtype)
 

@@ -14,6 +14,7 @@ from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, Size, Step, equal
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import Labels
 from tinygrad_de.ops.elementwise import COMPARISONS
+from tinygrad_de.ops.indexing import scatter_start
 
 Converter = Callable[..., Any]
 Sizes = Sequence[Size]
@@ -84,7 +85,8 @@ def _slice(g: Graph, step: Step, x: str, starts: Sizes, steps: Shape, shape: Siz
 def _scatter_along(g: Graph, x: str, shape: Sizes, axis: int, index: str, size: Size, combine: str = "add") -> str:
     """Zeros with `size` entries along `axis`, into which entry i of `x` is combined at index[i]."""
     column = g.reshape(index, [shape[axis], *[1] * (len(shape) - axis - 1)])
-    zeros = g("Expand", 0, g.sizes([*shape[:axis], size, *shape[axis + 1 :]]))
+    start = scatter_start("maximum" if combine == "max" else combine, g.dtype)
+    zeros = g("Expand", start, g.sizes([*shape[:axis], size, *shape[axis + 1 :]]))
     return g("ScatterElements", zeros, g("Expand", column, g.sizes(shape)), x, axis=axis, reduction=combine)
 
 

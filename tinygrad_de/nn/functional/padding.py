@@ -57,15 +57,20 @@ def pad_last(x: Tensor, widths: Widths, mode: str = "zeros", value: Any = 0) -> 
         return x
     every_axis = ((0, 0),) * (x.ndim - len(widths)) + widths
     if min(map(min, widths)) < 0:
-        grown = pad_last(x, tuple((max(before, 0), max(after, 0)) for before, after in widths), mode, value)
-        kept = [slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(grown.shape, every_axis)]
-        return grown[tuple(kept)]
+        added = tuple((max(before, 0), max(after, 0)) for before, after in widths)
+        if mode == "circular":  # As in PyTorch, what wraps around is what remains. A mirror also shows removed cells.
+            return pad_last(_cropped(x, every_axis), added, mode)
+        return _cropped(pad_last(x, added, mode, value), every_axis)
     if NUMPY_MODES[mode] != "constant":
         return pad_array(x, every_axis, mode=NUMPY_MODES[mode])
     if type(value) is int and not value:
         return _embed(x, every_axis)
     inside = apply(BROADCAST, scalar(True, BOOL, x.device), shape=x.shape[-len(widths) :])
     return apply(WHERE, _embed(inside, widths), _embed(x, every_axis), scalar(value, x.dtype, x.device))
+
+
+def _cropped(x: Tensor, widths: Widths) -> Tensor:
+    return x[tuple([slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(x.shape, widths)])]
 
 
 def _embed(x: Tensor, widths: Widths) -> Tensor:
@@ -84,4 +89,5 @@ def pad(x: TensorLike, pad: Sequence[int], mode: str = "constant", value: float 
     widths = tuple(zip(pad[::2], pad[1::2]))[::-1]
     if len(pad) % 2 or len(widths) > x.ndim or any(n + sum(w) < 0 for n, w in zip(x.shape[::-1], widths[::-1])):
         raise ValueError(f"pad: {tuple(pad)} does not fit shape {x.shape}. Give a pair for each of the last axes")
-    return pad_last(x, widths, mode, value)
+    padded = pad_last(x, widths, mode, value)
+    return padded if min(pad, default=0) >= 0 and any(pad) else padded.copy()
