@@ -14,7 +14,7 @@ from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.arrays.transcendental import logaddexp
 from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.heavy import MANY_STEPS, native_from
+from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional.arguments import checked_lengths, floats, one_of, refuse_any
 from tinygrad_de.nn.functional.losses import REDUCTIONS, _reduce
 from tinygrad_de.nn.functional.padding import pad_last
@@ -34,7 +34,7 @@ def _rows(joined: Tensor, lengths: Tensor, steps: int) -> Tensor:
     return joined[minimum(places, len(joined) - 1)]
 
 
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def _log_likelihoods(log_probs: Tensor, labels: Tensor, steps: Tensor, counts: Tensor, blank: int) -> Tensor:
     """`labels` is (batch, places). Place s has two states: in the blank before label s, and in that label."""
     (length, batch, _), device = log_probs.shape, log_probs.device

@@ -15,7 +15,7 @@ from tinygrad_de.engine.dispatch import check_broadcast
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.heavy import MANY_PASSES, MANY_STEPS, native_from
+from tinygrad_de.native import MANY_PASSES, MANY_STEPS, native
 from tinygrad_de.nn.functional.arguments import check_shape, floats
 from tinygrad_de.nn.functional.connections import linear
 from tinygrad_de.nn.functional.normalization import normalize
@@ -27,7 +27,7 @@ _FEW_FEATURES = 8
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def cosine_similarity(x1: TensorLike, x2: TensorLike, axis: int = 1, eps: float = 1e-8) -> Tensor:
     """x1 · x2 / (max(|x1|, eps) max(|x2|, eps)) along `axis`. The inputs broadcast.
 
@@ -50,7 +50,7 @@ def cosine_similarity(x1: TensorLike, x2: TensorLike, axis: int = 1, eps: float 
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def pairwise_distance(
     x1: TensorLike, x2: TensorLike, p: float = 2.0, eps: float = 1e-6, keepdims: bool = False
 ) -> Tensor:
@@ -64,12 +64,12 @@ def pairwise_distance(
     return norm(x1 - x2 + eps, p, -1, keepdims)
 
 
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def _by_differences(x1: Tensor, x2: Tensor, p: float) -> Tensor:
     return norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
 
 
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def _by_product(x1: Tensor, x2: Tensor) -> Tensor:
     """|a|² + |b|² - 2 a · b cancels for close points, so float32 points go through it in float64."""
     a, b = x1.astype(FLOAT64), x2.astype(FLOAT64)

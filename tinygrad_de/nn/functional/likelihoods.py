@@ -6,7 +6,7 @@ from tinygrad_de.arrays.arguments import fits
 from tinygrad_de.arrays.elementwise import exp, log, where
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native.heavy import MANY_STEPS, native_from
+from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional.arguments import floats, refuse_any
 from tinygrad_de.nn.functional.losses import _pair, _reduce
 
@@ -16,7 +16,7 @@ _LOG_TWO_PI = math.log(2 * math.pi)
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def gaussian_nll_loss(
     x: TensorLike, target: TensorLike, var: TensorLike, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
@@ -45,7 +45,7 @@ def gaussian_nll_loss(
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def poisson_nll_loss(
     x: TensorLike,
     target: TensorLike,

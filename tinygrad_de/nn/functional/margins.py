@@ -9,7 +9,7 @@ from tinygrad_de.arrays.elementwise import minimum, where
 from tinygrad_de.arrays.indexing import checked_index
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.heavy import MANY_STEPS, native_from
+from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional.activations import softplus
 from tinygrad_de.nn.functional.arguments import check_shape, floats, one_of, refuse_any
 from tinygrad_de.nn.functional.distances import cosine_similarity, pairwise_distance
@@ -41,7 +41,7 @@ def _alike(operation: str, target: TensorLike, scores: Tensor) -> Tensor:
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def margin_ranking_loss(
     x1: TensorLike, x2: TensorLike, target: TensorLike, margin: float = 0.0, reduction: str = "mean"
 ) -> Tensor:
@@ -59,7 +59,7 @@ def margin_ranking_loss(
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def hinge_embedding_loss(x: TensorLike, target: TensorLike, margin: float = 1.0, reduction: str = "mean") -> Tensor:
     """For distances x: x where the target is 1, and max(margin - x, 0) where it is -1."""
     name = "hinge_embedding_loss"
@@ -68,7 +68,7 @@ def hinge_embedding_loss(x: TensorLike, target: TensorLike, margin: float = 1.0,
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def cosine_embedding_loss(
     x1: TensorLike, x2: TensorLike, target: TensorLike, margin: float = 0.0, reduction: str = "mean"
 ) -> Tensor:
@@ -96,7 +96,7 @@ def _triplet(
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def triplet_margin_loss(
     anchor: TensorLike,
     positive: TensorLike,
@@ -138,7 +138,7 @@ def triplet_margin_with_distance_loss(
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def soft_margin_loss(x: TensorLike, target: TensorLike, reduction: str = "mean") -> Tensor:
     """log(1 + exp(-target x)) for targets 1 and -1, without overflow."""
     x, target = _pair("soft_margin_loss", x, target)
@@ -156,7 +156,7 @@ def multilabel_soft_margin_loss(
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def multi_margin_loss(
     x: TensorLike,
     target: TensorLike,

@@ -10,6 +10,7 @@ from tinygrad_de.arrays.conversion import copy
 from tinygrad_de.arrays.shaping import moveaxis
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native import WINDOWED, native
 from tinygrad_de.nn.functional.arguments import Sizes, floats, one_of, per_axis, spread
 from tinygrad_de.nn.functional.pooling import adaptive_pool
 from tinygrad_de.ops.reduction import SUM
@@ -45,6 +46,7 @@ def _resize(x: Tensor, axis: int, size: int, scale: float | None, mode: str, ali
 
 
 @composite
+@native(WINDOWED)
 def interpolate(
     x: TensorLike,
     size: Sizes | None = None,

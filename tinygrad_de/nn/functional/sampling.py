@@ -15,7 +15,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native.heavy import MANY_STEPS, native_from
+from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional.activations import hardtanh
 from tinygrad_de.nn.functional.arguments import floats, one_of
 from tinygrad_de.nn.functional.resizing import cubic_pieces
@@ -58,7 +58,7 @@ def _taps(coordinate: Tensor, size: int, mode: str, padding_mode: str, align_cor
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def grid_sample(
     x: TensorLike,
     grid: TensorLike,

@@ -3,14 +3,14 @@
 from tinygrad_de.arrays.elementwise import tanh, where
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native.heavy import MANY_PASSES, native_from
+from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import floats
 
 __all__ = ["hardshrink", "softshrink", "tanhshrink", "threshold"]
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def threshold(x: TensorLike, threshold: float, value: float) -> Tensor:
     """x if x > threshold, else `value`."""
     (x,) = floats(x)
@@ -18,7 +18,7 @@ def threshold(x: TensorLike, threshold: float, value: float) -> Tensor:
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def hardshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
     """x if |x| > lambd, else 0."""
     (x,) = floats(x)
@@ -26,7 +26,7 @@ def hardshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def softshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
     """x moved towards 0 by lambd, and no further: the proximal step of the L1 norm.
 
@@ -40,7 +40,7 @@ def softshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def tanhshrink(x: TensorLike) -> Tensor:
     """x - tanh(x)."""
     (x,) = floats(x)

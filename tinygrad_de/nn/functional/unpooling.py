@@ -14,7 +14,7 @@ from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.indexing import checked_index, take_along_axis
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.heavy import WINDOWED, native_from
+from tinygrad_de.native import WINDOWED, native
 from tinygrad_de.nn.functional import pooling
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
@@ -48,7 +48,7 @@ def _first_largest(values: Tensor, cells: Tensor, rank: int) -> Tensor:
     return where(winners, cells, _NO_CELL).min(axis=taps)
 
 
-@native_from(WINDOWED)
+@native(WINDOWED)
 def _window_indices(x: Tensor, name: str, rank: int, *options: Any) -> Tensor:
     windows, _, widths = pooling._plan(name, rank, x.shape, *options)
     numbers = arange(math.prod(x.shape[-rank:]), device=x.device).reshape(x.shape[-rank:])
