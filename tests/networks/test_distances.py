@@ -24,7 +24,7 @@ LOSSES = [
     ("SoftMarginLoss", {}, (A, np.sign(B).astype(int))),
     ("MultiLabelSoftMarginLoss", {}, (A, (B > 0).astype(float))),
     ("MultiMarginLoss", {}, (A, B.argmax(1))),
-    ("MultiMarginLoss", {"p": 2, "margin": 0.5, "weight": torch.tensor(abs(C[0]))}, (A, B.argmax(1))),
+    ("MultiMarginLoss", {"p": 2, "margin": 0.5, "weight": abs(C[0])}, (A, B.argmax(1))),
     ("GaussianNLLLoss", {}, (A, B, C**2)),
     ("GaussianNLLLoss", {"full": True, "eps": 0.5}, (A, B, C[:, 0] ** 2)),
     ("PoissonNLLLoss", {}, (A, COUNTS)),
@@ -35,7 +35,12 @@ LOSSES = [
 @pytest.mark.parametrize(("name", "options", "inputs"), LOSSES, ids=[row[0] for row in LOSSES])
 def test_losses_match_pytorch(name, options, inputs, device):
     for reduction in ("mean", "sum", "none"):
-        compare_layers(*both(name, reduction=reduction, **options), *inputs, device=device)
+        converted = {key: torch.tensor(x) if key == "weight" else x for key, x in options.items()}
+        layers = (
+            getattr(nn, name)(reduction=reduction, **options),
+            getattr(torch.nn, name)(reduction=reduction, **converted),
+        )
+        compare_layers(*layers, *inputs, device=device)
 
 
 def test_losses_under_jit_and_their_second_derivatives():
@@ -98,6 +103,11 @@ def test_close_points_far_from_the_origin_keep_their_distances_and_finite_gradie
     assert not np.diagonal(distances.numpy()).any()
     close(distances, expected, 1e-6)
     close(run(td.grad(lambda x: F.cdist(x, x).sum()))(td.Tensor(points)), exact.grad, 1e-5)
+
+
+def test_cdist_in_blocks_matches_pytorch(device):
+    x1, x2 = RNG.normal(size=(2, 101, 30)), RNG.normal(size=(100, 30))
+    compare(lambda a, b: F.cdist(a, b, 1), lambda a, b: torch.cdist(a, b, 1), x1, x2, device=device)
 
 
 def test_the_cosine_with_a_zero_vector_is_zero():

@@ -34,6 +34,11 @@ def _rows(joined: Tensor, lengths: Tensor, steps: int) -> Tensor:
     return joined[minimum(places, len(joined) - 1)]
 
 
+def _spare(size: int) -> int:
+    """Padding up to a multiple of 8, or of at most a quarter of the size."""
+    return -size % max(1 << size.bit_length() >> 3, 8)
+
+
 @native(MANY_STEPS)
 def _log_likelihoods(log_probs: Tensor, labels: Tensor, steps: Tensor, counts: Tensor, blank: int) -> Tensor:
     """`labels` is (batch, places). Place s has two states: in the blank before label s, and in that label."""
@@ -106,6 +111,11 @@ def ctc_loss(
     labels = where(counted, labels, 0) if targets.size else labels.astype(counts.dtype)
     labels = checked_index(labels, classes, f"{_NAME}: label", negative=False)
     refuse_any(counted & (labels == blank), f"{_NAME}: some labels are the blank, {blank}. Give it a class of its own")
+    if current_mode().trace is None:  # Eager code is compiled for each shape, so make shapes repeat.
+        x, labels = (
+            pad_last(x, ((0, _spare(length)), (0, 0), (0, 0))),
+            pad_last(labels, ((0, _spare(labels.shape[1])),)),
+        )
     losses = -_log_likelihoods(x, labels, steps, counts, blank)
     losses = where(losses == math.inf, 0 if zero_infinity else math.inf, losses)
     if reduction == "mean":

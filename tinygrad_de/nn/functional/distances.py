@@ -13,15 +13,19 @@ from tinygrad_de.arrays.products import einsum
 from tinygrad_de.arrays.shaping import broadcast_to, moveaxis
 from tinygrad_de.engine.dispatch import check_broadcast
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
-from tinygrad_de.engine.modes import composite
+from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_PASSES, MANY_STEPS, native
 from tinygrad_de.nn.functional.arguments import check_shape, floats
 from tinygrad_de.nn.functional.connections import linear
 from tinygrad_de.nn.functional.normalization import normalize
+from tinygrad_de.nn.functional.padding import pad_last
+from tinygrad_de.transforms import checkpoint, scan
 
 __all__ = ["bilinear", "cdist", "cosine_similarity", "pairwise_distance"]
 
+_BLOCK = 2**19
+"""The most differences that `cdist` holds at once, unless one row has more."""
 _FEW_FEATURES = 8
 """Up to this many, differences are as fast as a matrix product."""
 
@@ -66,7 +70,21 @@ def pairwise_distance(
 
 @native(MANY_STEPS)
 def _by_differences(x1: Tensor, x2: Tensor, p: float) -> Tensor:
-    return norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+    """Blocks of rows take turns, so that the differences of all pairs are never held at once."""
+
+    def distances(block: Tensor) -> Tensor:
+        return norm(block[..., :, None, :] - x2[..., None, :, :], p, -1)
+
+    rows, features = x1.shape[-2:]
+    for_each_row = math.prod(np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])) * x2.shape[-2] * features
+    if rows * for_each_row <= _BLOCK:
+        return distances(x1)
+    height = max(_BLOCK // for_each_row, 1)
+    blocks = pad_last(x1, ((0, -rows % height), (0, 0))).reshape((*x1.shape[:-2], -1, height, features))
+    # A traced loop computes its body again for the gradient by itself. A Python loop would keep every block.
+    body = checkpoint(distances) if current_mode().trace is None else distances
+    _, found = scan(lambda _, block: (None, body(block)), None, moveaxis(blocks, -3, 0))
+    return moveaxis(found, 0, -3).reshape((*found.shape[1:-2], -1, x2.shape[-2]))[..., :rows, :]
 
 
 @native(MANY_STEPS)

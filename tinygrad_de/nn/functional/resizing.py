@@ -87,6 +87,7 @@ def interpolate(
 
 
 @composite
+@native(WINDOWED)
 def pixel_shuffle(x: TensorLike, upscale_factor: int) -> Tensor:
     """Spread groups of r² channels over r x r cells: (..., C r², H, W) becomes (..., C, H r, W r).
 
@@ -106,6 +107,7 @@ def pixel_shuffle(x: TensorLike, upscale_factor: int) -> Tensor:
 
 
 @composite
+@native(WINDOWED)
 def pixel_unshuffle(x: TensorLike, downscale_factor: int) -> Tensor:
     """The inverse of `pixel_shuffle`: (..., C, H r, W r) becomes (..., C r², H, W)."""
     x, factor = as_tensor(x), as_count("pixel_unshuffle", "downscale_factor", downscale_factor)

@@ -27,6 +27,7 @@ from tinygrad_de.nn.functional.arguments import (
     per_axis,
 )
 from tinygrad_de.nn.functional.padding import pad_last
+from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import WINDOWS
 
 __all__ = [
@@ -68,6 +69,7 @@ def _adaptive_indices(x: Tensor, output_size: Sequence[int]) -> Tensor:
     return _first_largest(_flat(x, rank)[..., numbers], numbers, rank)
 
 
+@native(WINDOWED)
 def _with_values(x: Tensor, indices: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Read through the indices, so that at a tie the gradient goes to the cell that they name."""
     return take_along_axis(_flat(x, rank), _flat(indices, rank), -1).reshape(indices.shape), indices
@@ -123,6 +125,15 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
     return pool
 
 
+@native(WINDOWED)
+def _placed(x: Tensor, indices: Tensor, size: Shape) -> Tensor:
+    lead, cells = x.shape[: -len(size)], math.prod(size)
+    starts = arange(math.prod(lead), device=x.device).reshape(lead + (1,) * len(size)) * cells
+    y = zeros(math.prod(lead) * cells, dtype=x.dtype, device=x.device)
+    y[starts + indices] = x
+    return y.reshape(lead + size)
+
+
 def _max_unpool(rank: int) -> Callable[..., Tensor]:
     name = f"max_unpool{rank}d"
 
@@ -151,14 +162,10 @@ def _max_unpool(rank: int) -> Callable[..., Tensor]:
             size = as_shape(output_size, name)[-rank:]
             if len(size) != rank or any(abs(n - m) >= s for n, m, s in zip(size, least, strides)):
                 raise ValueError(f"{name}: output_size {size} must be less than a stride {strides} away from {least}")
-        cells, maps = math.prod(size), math.prod(x.shape[:-rank])
         what = f"{name}: for an output of size {size} (pass the pooled input's shape as output_size), index"
-        indices = checked_index(indices, cells, what, negative=False).to(x.device)
+        indices = checked_index(indices, math.prod(size), what, negative=False).to(x.device)
         check_shape(name, "indices", indices.shape, x.shape)
-        starts = arange(maps, device=x.device).reshape(x.shape[:-rank] + (1,) * rank) * cells
-        y = zeros(maps * cells, dtype=x.dtype, device=x.device)
-        y[starts + indices] = x
-        return y.reshape((*x.shape[:-rank], *size))
+        return _placed(x, indices, size)
 
     return named(name, max_unpool)
 

@@ -10,6 +10,7 @@ from tinygrad_de.arrays.arguments import as_axis, as_count
 from tinygrad_de.arrays.linalg import norm
 from tinygrad_de.arrays.shaping import moveaxis
 from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional import normalize
 from tinygrad_de.nn.local import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from tinygrad_de.nn.module import Module, Parameter
@@ -21,48 +22,68 @@ M = TypeVar("M", bound=Module)
 _FIRST_ITERATIONS = 15
 
 
+def _length(v: Tensor, axis: int | None) -> Tensor:
+    if axis is None:
+        return norm(v)
+    return norm(v, axis=tuple(other for other in range(v.ndim) if other != axis), keepdims=True)
+
+
+@native(MANY_STEPS)
+def _with_length(v: Tensor, g: Tensor, axis: int | None) -> Tensor:
+    return v * (g / _length(v, axis))
+
+
+def _matrix(weight: Tensor, axis: int) -> Tensor:
+    return moveaxis(weight, axis, 0).reshape((weight.shape[axis], -1))
+
+
+@native(MANY_STEPS)
+def _power_step(matrix: Tensor, right: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Turn a left and then a right vector towards the first singular vectors."""
+    left = normalize(matrix @ right, axis=0, eps=eps)
+    return left, normalize(left @ matrix, axis=0, eps=eps)
+
+
+@native(MANY_STEPS)
+def _with_norm_one(weight: Tensor, u: Tensor, v: Tensor, axis: int) -> Tensor:
+    return weight / (u @ (_matrix(weight, axis) @ v))
+
+
 @dataclass(frozen=True)
 class _WeightNorm:
     axis: int | None
 
-    def length(self, v: Tensor) -> Tensor:
-        if self.axis is None:
-            return norm(v)
-        return norm(v, axis=tuple(axis for axis in range(v.ndim) if axis != self.axis), keepdims=True)
-
     def __call__(self, training: bool, g: Tensor, v: Tensor) -> Tensor:
-        return v * (g / self.length(v))
+        return _with_length(v, g, self.axis)
 
 
 @dataclass(frozen=True)
 class _SpectralNorm:
+    """PyTorch's two versions differ in whether the power method updates u or v first."""
+
     axis: int
     iterations: int
     eps: float
-    left_first: bool
+    u_first: bool
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        return moveaxis(weight, self.axis, 0).reshape((weight.shape[self.axis], -1))
-
-    def iterate(self, matrix: Tensor, u: Tensor, v: Tensor, count: int) -> None:
-        """The power method, which turns u and v towards the first singular vectors."""
-        halves = [(u, matrix, v), (v, matrix.T, u)]
+    def iterate(self, weight: Tensor, u: Tensor, v: Tensor, count: int) -> None:
+        matrix = _matrix(weight.detach(), self.axis)
+        matrix, left, right = (matrix, u, v) if self.u_first else (matrix.T, v, u)
         for _ in range(count):
-            for vector, operator, other in halves if self.left_first else halves[::-1]:
-                vector.assign(normalize(operator @ other, axis=0, eps=self.eps))
+            for vector, value in zip((left, right), _power_step(matrix, right, self.eps)):
+                vector.assign(value)
 
     def __call__(self, training: bool, weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        matrix = self.matrix(weight)
         if training:
-            self.iterate(matrix.detach(), u, v, self.iterations)
-        return weight / (u @ (matrix @ v))
+            self.iterate(weight, u, v, self.iterations)
+        return _with_norm_one(weight, u, v, self.axis)
 
 
 def add_weight_norm(module: M, name: str, dim: int | None, paths: tuple[str, str]) -> M:
     weight = parameter_of("weight_norm", module, name)
     # PyTorch reads -1 as None here, and its checkpoints have g in that shape.
     formula = _WeightNorm(None if dim is None or dim == -1 else as_axis(dim, weight.ndim, "weight_norm"))
-    lengths = formula.length(weight.detach())
+    lengths = _length(weight.detach(), formula.axis)
     if not lengths.all():
         raise ValueError(f"weight_norm: a part of {name} is all zeros, and so has no direction. Initialise it first")
     parts = [Parameter(x, weight.requires_grad) for x in (lengths, weight)]
@@ -71,18 +92,18 @@ def add_weight_norm(module: M, name: str, dim: int | None, paths: tuple[str, str
 
 
 def add_spectral_norm(
-    module: M, name: str, iterations: int, eps: float, dim: int | None, paths: tuple[str, str, str], left_first: bool
+    module: M, name: str, iterations: int, eps: float, dim: int | None, paths: tuple[str, str, str], u_first: bool
 ) -> M:
     weight = parameter_of("spectral_norm", module, name)
     if dim is None:
         dim = 1 if isinstance(module, ConvTranspose1d | ConvTranspose2d | ConvTranspose3d) else 0
     iterations = as_count("spectral_norm", "n_power_iterations", iterations)
-    formula = _SpectralNorm(as_axis(dim, weight.ndim, "spectral_norm"), iterations, eps, left_first)
-    matrix = formula.matrix(weight.detach())
+    formula = _SpectralNorm(as_axis(dim, weight.ndim, "spectral_norm"), iterations, eps, u_first)
+    matrix = _matrix(weight.detach(), formula.axis)
     if not matrix.any():
         raise ValueError(f"spectral_norm: {name} is all zeros, and so cannot be scaled to norm 1. Initialise it first")
     u, v = (random.normal(0, 1, (size,), dtype=weight.dtype, device=weight.device) for size in matrix.shape)
-    formula.iterate(matrix, u, v, _FIRST_ITERATIONS)
+    formula.iterate(weight, u, v, _FIRST_ITERATIONS)
     add_formula(module, name, formula, dict(zip(paths, (weight, u, v))))
     return module
 
