@@ -11,7 +11,7 @@ from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native.heavy import MANY_PASSES, MANY_STEPS, native_from
-from tinygrad_de.nn.functional.activations import log_softmax, softplus_pair
+from tinygrad_de.nn.functional.activations import softplus_pair
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of
 from tinygrad_de.ops.elementwise import CAST, CHAIN, EQUAL, NOT_EQUAL, WHERE
 from tinygrad_de.ops.indexing import CHECK_RANGE
@@ -175,10 +175,12 @@ def _label_loss(
     shape, axis = costs.shape, _class_axis(operation, costs)
     expected = replaced(shape, axis)
     if labels.shape != expected or labels.dtype.kind not in "iu":
+        wanted = f"integer labels of shape {expected}"
+        if operation == "cross_entropy":
+            wanted += f" or floating probabilities of shape {shape}"
         raise ValueError(
-            f"{operation}: for an input of shape {shape} the target must be integer labels of shape {expected}"
-            + f" or floating probabilities of shape {shape}" * (operation == "cross_entropy")
-            + f", but it is {labels.dtype} of shape {labels.shape}"
+            f"{operation}: for an input of shape {shape} the target must be {wanted}, "
+            f"but it is {labels.dtype} of shape {labels.shape}"
         )
     # Primitives are applied directly: on a small batch, the array functions' checks would take longer than the work.
     count, device = shape[axis], costs.device
@@ -204,9 +206,16 @@ def _label_loss(
         return apply(SUM, terms, axes=(axis,), keepdims=False)
     if reduction == "sum":
         return _total(terms)
-    return _total(terms) / _total(
-        apply(CAST, counted, dtype=costs.dtype) if weight is None else where(chosen, weight, 0)
-    )
+    divisor = _total(apply(CAST, counted, dtype=costs.dtype) if weight is None else where(chosen, weight, 0))
+    return _total(terms) / where(divisor == 0, 1, divisor)
+
+
+def _surprisals(x: Tensor, axis: int) -> Tensor:
+    """-log softmax(x). The largest term, 1, stays out of the sum, where it would swallow a small loss."""
+    shifted = x - apply(MAX, x.detach(), axes=(axis,), keepdims=True)
+    largest = apply(CAST, shifted == 0, dtype=x.dtype)
+    ties = apply(SUM, largest, axes=(axis,), keepdims=True) - 1
+    return log1p(apply(SUM, exp(shifted) - largest, axes=(axis,), keepdims=True) + ties) - shifted
 
 
 @composite
@@ -234,7 +243,8 @@ def cross_entropy(
     """-log softmax(x)[target] for logits x of shape (batch, classes, ...) or (classes,).
 
     The target is integer labels in the shape of x without the class axis, or probabilities in the shape of x. With
-    labels, the mean divides by the total class weight of the examples whose label is not `ignore_index`.
+    labels, the mean divides by the total class weight of the examples whose label is not `ignore_index`, and
+    is 0 if there are none.
 
     >>> cross_entropy([[0.0, 0.0]], [1])
     Tensor(0.6931472)
@@ -244,14 +254,11 @@ def cross_entropy(
     axis = _class_axis(name, x)
     check_fraction(name, "label_smoothing", label_smoothing)
     if target.dtype.kind != "f" or target.shape != x.shape:
-        # Shorter than `log_softmax`, whose care for rows that are all -inf would change nothing here.
-        shifted = x - apply(MAX, x.detach(), axes=(axis,), keepdims=True)
-        costs = log(apply(SUM, exp(shifted), axes=(axis,), keepdims=True)) - shifted
-        return _label_loss(name, costs, target, weight, ignore_index, reduction, label_smoothing)
+        return _label_loss(name, _surprisals(x, axis), target, weight, ignore_index, reduction, label_smoothing)
     if ignore_index >= 0:
         raise ValueError(f"{name}: ignore_index needs integer labels, but the target holds probabilities")
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / x.shape[axis]
     if weight is not None:
         target = target * _class_weights(name, weight, x, axis)
-    return _reduce(name, -_times(target, log_softmax(x, axis)).sum(axis=axis), reduction)
+    return _reduce(name, _times(target, _surprisals(x, axis)).sum(axis=axis), reduction)
