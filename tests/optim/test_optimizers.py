@@ -132,6 +132,30 @@ def test_l1_finds_the_lasso_solution_with_exact_zeros(name, options):
     assert 0 not in bias.tolist()
 
 
+@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.parametrize(
+    ("name", "options", "changes"),
+    [
+        ("Adam", {}, {"betas": (0.5, 0.9)}),
+        ("AdamW", {"amsgrad": True, "betas": (0.0, 0.5)}, {"betas": (0.9, 0.99), "eps": 1e-3, "weight_decay": 0.3}),
+        ("SGD", {}, {"momentum": 0.5, "dampening": 0.3}),
+        ("SGD", {"momentum": 0.9}, {"dampening": 0.3}),
+        ("RMSprop", {"momentum": 0.5}, {"alpha": 0.5, "momentum": 0.9}),
+    ],
+)
+def test_options_changed_in_mid_run_and_back_act_as_in_pytorch(name, options, changes, jitted):
+    ours, theirs = Problem(td, name, options), Problem(torch, name, options)
+    step = td.jit(ours.step) if jitted else ours.step
+    for settings in ({}, changes, {key: ours.optimizer.param_groups[0][key] for key in changes}):
+        for group in (*ours.optimizer.param_groups, *theirs.optimizer.param_groups):
+            for key, value in settings.items():
+                group[key] = value
+        for _ in range(3):
+            step()
+            theirs.step()
+        np.testing.assert_allclose(ours.values(), theirs.values(), rtol=1e-10)
+
+
 def test_a_parameter_listed_twice_is_updated_once():
     weight = td.Tensor(1.0, requires_grad=True)
     weight.grad = 1.0

@@ -7,7 +7,40 @@ from tinygrad_de.optim import lr_scheduler
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")  # PyTorch expects optimizer steps in between.
 
+
+def own(library):
+    """A schedule as PyTorch's users write them, with a restart that it keeps in attributes."""
+
+    class Restarts(library.LRScheduler):
+        def __init__(self, optimizer, last_epoch=-1):
+            self.period, self.begun = 3, 0
+            super().__init__(optimizer, last_epoch)
+
+        def get_lr(self):
+            if self.last_epoch - self.begun == self.period:
+                self.begun, self.period = self.last_epoch, self.period * 2
+                return [group["initial_lr"] for group in self.optimizer.param_groups]
+            return [start / (1 + self.last_epoch - self.begun) for start in self.base_lrs]
+
+    return Restarts
+
+
+def halved(library):
+    class Halved(library.CosineAnnealingLR):
+        def get_lr(self):
+            return [rate / 2 if self.last_epoch == self.T_max // 2 else rate for rate in super().get_lr()]
+
+    return Halved
+
+
+IN_PYTHON = {
+    "get_lr": lambda m, o: [own(m)(o)],
+    "get_lr over a built-in": lambda m, o: [halved(m)(o, 30)],
+    "get_lr in a sequence": lambda m, o: [m.SequentialLR(o, [m.LinearLR(o, 0.1), own(m)(o)], [4])],
+}
 SCHEDULES = {
+    "one cycle": lambda m, o: [m.OneCycleLR(o, [0.5, 2.0], total_steps=21)],
+    "three lines": lambda m, o: [m.OneCycleLR(o, 1.0, None, 5, 5, anneal_strategy="linear", three_phase=True)],
     "step": lambda m, o: [m.StepLR(o, 3, 0.5)],
     "exponential": lambda m, o: [m.ExponentialLR(o, 0.9)],
     "milestones": lambda m, o: [m.MultiStepLR(o, [2, 5, 5, 11], 0.5)],
@@ -46,7 +79,40 @@ def test_rates_match_pytorch(build, jitted):
         advance(their_schedules)
 
 
-@each_schedule
+@pytest.mark.parametrize("build", IN_PYTHON.values(), ids=IN_PYTHON)
+def test_a_subclass_that_defines_get_lr_gives_pytorchs_rates_or_is_refused_under_jit(build):
+    test_rates_match_pytorch(build, jitted=False)
+    (schedule,) = build(lr_scheduler, two_groups(td))
+    with pytest.raises(td.TraceError, match=r"outside td\.jit"):
+        td.jit(schedule.step)()
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop"])
+@pytest.mark.parametrize("jitted", [False, True])
+def test_one_cycle_also_moves_the_momentum_as_pytorch_does(name, jitted):
+    def run(library, wrap):
+        weight = (torch.tensor if library is torch else td.Tensor)(np.ones(3), requires_grad=True)
+        optimizer = getattr(library.optim, name)([weight])
+        schedule = library.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=12)
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            library.sin(3 * weight).sum().backward()
+            optimizer.step()
+            schedule.step()
+
+        for _ in range(12):
+            step()
+        with pytest.raises((ValueError, IndexError), match="13"):
+            wrap(schedule.step)()
+        return weight.tolist(), optimizer.param_groups[0]["betas" if name == "AdamW" else "momentum"]
+
+    for ours, theirs in zip(run(td, td.jit if jitted else lambda step: step), run(torch, lambda step: step)):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-10)
+
+
+@pytest.mark.parametrize("build", [*SCHEDULES.values(), IN_PYTHON["get_lr"]], ids=[*SCHEDULES, "get_lr"])
 def test_a_loaded_schedule_resumes_exactly(build):
     first, second = two_groups(td), two_groups(td)
     second.lr = 5

@@ -1,6 +1,6 @@
-"""Optimizers, learning-rate schedules and gradient clipping, under PyTorch's names."""
+"""Optimizers, learning-rate schedules, averaged weights and gradient clipping, under PyTorch's names."""
 
-from tinygrad_de.optim import lr_scheduler
+from tinygrad_de.optim import lr_scheduler, swa_utils
 from tinygrad_de.optim.base import Optimizer
 from tinygrad_de.optim.clipping import clip_grad_norm_, clip_grad_value_
 from tinygrad_de.optim.first_order import SGD, Adam, AdamW, RMSprop
@@ -16,4 +16,5 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "lr_scheduler",
+    "swa_utils",
 ]

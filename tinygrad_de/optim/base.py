@@ -49,6 +49,11 @@ class Optimizer:
         """One parameter's next value and state. It changes nothing. `lr` is a float64 CPU scalar."""
         raise NotImplementedError
 
+    @staticmethod
+    def retune(state: State, options: Mapping[str, Any]) -> State:
+        """The entries of a parameter's state that must change when an option is set in mid-run."""
+        return {}
+
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         """Start to optimize `group["params"]` as well, with the options that the rest of the dict changes."""
         name = type(self).__name__
@@ -62,7 +67,8 @@ class Optimizer:
                     "Leave it in the one whose options it should follow"
                 )
         options = checked_options(name, self.defaults, {key: group[key] for key in group if key != "params"})
-        self.param_groups.append(Group(list(map(stand_alone, params)), options.pop("lr"), options, self.layout))
+        members = list(map(stand_alone, params))
+        self.param_groups.append(Group(members, options.pop("lr"), options, self.layout, self.retune))
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group.params]
@@ -95,7 +101,8 @@ class Optimizer:
         """Options and state under flat names, as tensors and JSON-able values. Later steps do not change them."""
         saved: dict[str, Any] = {"kind": type(self).__name__}
         for number, group in enumerate(self.param_groups):
-            for name, value in {"lr": group.lr, **group.options}.items():
+            for name in ("lr", *group.options):
+                value = group[name]
                 saved[f"{number}.{name}"] = list(value) if isinstance(value, tuple) else value
             for index, state in enumerate(group.states):
                 saved |= {f"{number}.{index}.{name}": tensor.detach() for name, tensor in state.items()}
@@ -125,6 +132,19 @@ class Optimizer:
                 for name, tensor in loaded.items():
                     state[name]._become(tensor._value, None)
 
+    def rearranged(self, saved: Mapping[str, Any], sources: list[list[int]]) -> dict[str, Any]:
+        """A `state_dict` from parameters in another order: `sources[group][index]` is the index that each had then."""
+        moves = {
+            f"{number}.{source}": f"{number}.{index}"
+            for number, order in enumerate(sources)
+            for index, source in enumerate(order)
+        }
+        moved = {}
+        for key, value in saved.items():
+            place = ".".join(key.split(".")[:2])
+            moved[moves.get(place, place) + key[len(place) :]] = value
+        return moved
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"
 
@@ -133,13 +153,14 @@ def _update_all(update: Update, groups: list[Group]) -> None:
     with using(recording=False):
         for group in groups:
             followers = group.layout(group.options)[0]
+            options = group.options if group.cycled is None else {**group.options, "cycled": group.cycled}
             for parameter, state in zip(group.params, group.states):
                 grad = parameter.grad
                 if grad is None:
                     continue
                 for name in followers:
                     _follow(state[name], parameter)
-                value, changed = update(parameter, grad, group.rate, state, group.options)
+                value, changed = update(parameter, grad, group.rate, state, options)
                 for name, tensor in changed.items():
                     state[name].assign(tensor)
                 parameter.assign(value)

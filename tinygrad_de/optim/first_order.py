@@ -1,10 +1,12 @@
 """SGD, Adam, AdamW and RMSprop.
 
 Updates use only + - * / sqrt and comparisons, which IEEE arithmetic defines to the last bit, so compiled and eager
-steps agree exactly. Each takes two penalties. `weight_decay` adds weight_decay / 2 * sum(w²) to the loss. `l1` adds
-l1 * sum(|w|), by a proximal step that leaves weights at exactly zero.
+steps agree exactly. Only Adam with a cycled beta needs a power. Each takes two penalties. `weight_decay` adds
+weight_decay / 2 * sum(w²) to the loss. `l1` adds l1 * sum(|w|), by a proximal step that leaves weights at exactly zero.
 """
 
+import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,8 +22,15 @@ def _with_decay(grad: Tensor, value: Tensor, options: Options) -> Tensor:
     return grad + options["weight_decay"] * value if options["weight_decay"] else grad
 
 
-def _blend(average: Tensor, sample: Tensor | int, keep: float) -> Tensor:
-    return keep * average + (1 - keep) * sample
+def _momentum(options: Options, value: Tensor) -> Any:
+    return options["cycled"].astype(value.dtype) if "cycled" in options else options["momentum"]
+
+
+def _blend(average: Tensor, sample: Tensor | int, keep: Any) -> Tensor:
+    rest = 1 - keep
+    if isinstance(keep, Tensor):
+        keep, rest = keep.astype(average.dtype), rest.astype(average.dtype)
+    return keep * average + rest * sample  # type: ignore[no-any-return]
 
 
 def _shrink(value: Tensor, threshold: Tensor) -> Tensor:
@@ -72,8 +81,13 @@ class SGD(Optimizer):
         return (["velocity"], ["steps"] if options["dampening"] else []) if options["momentum"] else ([], [])
 
     @staticmethod
+    def retune(state: State, options: Options) -> State:
+        """Dampening that begins in mid-run meets no first gradient."""
+        return {"steps": maximum(state["steps"], (state["velocity"] != 0).any())} if "steps" in state else {}
+
+    @staticmethod
     def update(value: Tensor, grad: Tensor, lr: Tensor, state: State, options: Options) -> tuple[Tensor, State]:
-        momentum, dampening, changed = options["momentum"], options["dampening"], {}
+        momentum, dampening, changed = _momentum(options, value), options["dampening"], {}
         grad, lr = _with_decay(grad, value, options), lr.astype(value.dtype)
         if "steps" in state:  # The first gradient is not dampened.
             changed["steps"] = state["steps"] + 1
@@ -83,7 +97,7 @@ class SGD(Optimizer):
             grad = grad + momentum * velocity if options["nesterov"] else velocity
         value = value - lr * grad
         if options["l1"]:
-            value = _shrink(value, lr * options["l1"] * ((1 - dampening) / (1 - momentum) if momentum else 1))
+            value = _shrink(value, lr * options["l1"] * ((1 - dampening) / (1 - momentum) if state else 1))
         return value, changed
 
 
@@ -117,21 +131,46 @@ class Adam(Optimizer):
 
     @staticmethod
     def layout(options: Options) -> tuple[list[str], list[str]]:
-        return ["mean", "square", *["largest_square"] * options["amsgrad"]], ["mean_weight", "square_weight"]
+        arrays = ["mean", "square", "largest_square"] if options["amsgrad"] else ["mean", "square"]
+        return arrays, ["mean_weight", "square_weight", "steps"]
+
+    @staticmethod
+    def retune(state: State, options: Options) -> State:
+        """The bias correction is 1 - beta ** steps with the present beta, as if it had always held."""
+        first, second = options["betas"]
+        return {"mean_weight": 1 - first ** state["steps"], "square_weight": 1 - second ** state["steps"]}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        super().load_state_dict(_with_steps(saved) if isinstance(saved, Mapping) else saved)
 
     @staticmethod
     def update(value: Tensor, grad: Tensor, lr: Tensor, state: State, options: Options) -> tuple[Tensor, State]:
         return _adam(value, _with_decay(grad, value, options), lr, state, options)
 
 
+def _with_steps(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Checkpoints of format version 1 hold no count of steps. The slower average's bias correction gives it."""
+    counts = {}
+    for key in saved:
+        place, _, name = str(key).rpartition(".")
+        betas = saved.get(f"{place.partition('.')[0]}.betas")
+        if name == "mean_weight" and betas and f"{place}.square_weight" in saved and f"{place}.steps" not in saved:
+            beta, weight = max(zip(betas, (saved[key], saved[f"{place}.square_weight"])), key=lambda pair: pair[0])
+            left = max(1 - float(weight), sys.float_info.epsilon)
+            counts[f"{place}.steps"] = round(math.log(left, beta)) if beta else float(weight)
+    return {**saved, **counts}
+
+
 def _adam(value: Tensor, grad: Tensor, lr: Tensor, state: State, options: Options) -> tuple[Tensor, State]:
     (first, second), dtype = options["betas"], value.dtype
+    first, steps = options.get("cycled", first), state["steps"] + 1
     # The moving average of a constant 1 is 1 - beta ** steps: the bias correction, without a power.
     changed = {
         "mean": _blend(state["mean"], grad, first),
         "square": _blend(state["square"], grad * grad, second),
-        "mean_weight": _blend(state["mean_weight"], 1, first),
+        "mean_weight": 1 - first**steps if "cycled" in options else _blend(state["mean_weight"], 1, first),
         "square_weight": _blend(state["square_weight"], 1, second),
+        "steps": steps,
     }
     square = changed["square"]
     if "largest_square" in state:
@@ -213,7 +252,8 @@ class RMSprop(Optimizer):
 
     @staticmethod
     def layout(options: Options) -> tuple[list[str], list[str]]:
-        return ["square", *["mean"] * options["centered"], *["velocity"] * (options["momentum"] > 0)], []
+        needed = {"square": True, "mean": options["centered"], "velocity": options["momentum"] > 0}
+        return [name for name in needed if needed[name]], []
 
     @staticmethod
     def update(value: Tensor, grad: Tensor, lr: Tensor, state: State, options: Options) -> tuple[Tensor, State]:
@@ -226,8 +266,8 @@ class RMSprop(Optimizer):
         scale = sqrt(square) + options["eps"]
         direction = grad / scale
         if "velocity" in state:
-            direction = changed["velocity"] = options["momentum"] * state["velocity"] + direction
+            direction = changed["velocity"] = _momentum(options, value) * state["velocity"] + direction
         value = value - lr * direction
         if options["l1"]:
-            value = _shrink(value, lr * (options["l1"] / (1 - options["momentum"])) / scale)
+            value = _shrink(value, lr * (options["l1"] / (1 - _momentum(options, value))) / scale)
         return value, changed

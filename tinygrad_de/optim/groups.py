@@ -16,6 +16,8 @@ from tinygrad_de.engine.tracing import StandIn
 State: TypeAlias = dict[str, Tensor]
 Layout: TypeAlias = Callable[[Mapping[str, Any]], tuple[list[str], list[str]]]
 """From options to the names of a parameter's state: tensors like the parameter, then float64 CPU scalars."""
+Retune: TypeAlias = Callable[[State, Mapping[str, Any]], State]
+"""From a parameter's state and changed options to the entries of the state that must change with them."""
 
 _FRACTIONS = ("betas", "alpha", "dampening", "momentum")
 
@@ -28,12 +30,6 @@ def checked_number(operation: str, name: str, value: Any, low: float = 0, below:
         limit = "finite" if below == math.inf else f"below {below}"
         raise ValueError(f"{operation}: {name} must be at least {low} and {limit}, got {value!r}")
     return float(value)
-
-
-def checked_count(operation: str, name: str, value: Any, low: int = 1) -> int:
-    if checked_number(operation, name, value, low) % 1:
-        raise ValueError(f"{operation}: {name} must be a whole number, got {value!r}")
-    return int(value)
 
 
 def checked_options(operation: str, known: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,13 +78,19 @@ class Group:
 
     Attributes:
         rate: The learning rate, as a tensor so that a compiled step reads it afresh.
+        cycled: Likewise the momentum, or Adam's first beta, once a schedule changes it at every step. Else None.
+        initial_rate: The rate that the optimizer's first schedule started from, or None.
         states: For each parameter its state by name.
     """
 
-    __slots__ = ("layout", "options", "params", "rate", "states")
+    __slots__ = ("cycled", "initial_rate", "layout", "options", "params", "rate", "retune", "states")
 
-    def __init__(self, params: list[Tensor], lr: float, options: dict[str, Any], layout: Layout) -> None:
-        self.params, self.layout, self.rate = params, layout, Tensor(lr, dtype=FLOAT64)
+    def __init__(
+        self, params: list[Tensor], lr: float, options: dict[str, Any], layout: Layout, retune: Retune
+    ) -> None:
+        self.params, self.layout, self.retune, self.rate = params, layout, retune, Tensor(lr, dtype=FLOAT64)
+        self.cycled: Tensor | None = None
+        self.initial_rate: Tensor | None = None
         self.states: list[State] = [{} for _ in params]
         self.configure(options)
 
@@ -109,6 +111,16 @@ class Group:
                 for parameter, state in zip(self.params, self.states)
             ]
         self.options = options
+        if self.cycled is not None:
+            self.cycled.assign(options["betas"][0] if "betas" in options else options["momentum"])
+
+    def cycle_momentum(self, first: float) -> None:
+        """Keep the momentum in `cycled` from now on, starting at `first`."""
+        self.cycled = Tensor(first, dtype=FLOAT64)
+        if "betas" in self.options:
+            self["betas"] = (first, self.options["betas"][1])
+        else:
+            self["momentum"] = first
 
     @property
     def lr(self) -> float:
@@ -121,14 +133,26 @@ class Group:
         self.rate.assign(value)
 
     def __getitem__(self, name: str) -> Any:
-        return getattr(self, name) if name in ("lr", "params") else self.options[name]
+        if name in ("lr", "params"):
+            return getattr(self, name)
+        if name == "initial_lr" and self.initial_rate is not None:
+            return float(self.initial_rate)
+        value = self.options[name]
+        if self.cycled is not None and name == "betas":
+            return (float(self.cycled), value[1])
+        return float(self.cycled) if self.cycled is not None and name == "momentum" else value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr":
             self.lr = value
-        else:
-            self.configure(checked_options("optimizer", self.options, {name: value}))
+            return
+        before = {option: self[option] for option in self.options}
+        self.configure(checked_options("optimizer", before, {name: value}))
+        if self.options != before:
+            for state in self.states:
+                for key, tensor in self.retune(state, self.options).items():
+                    state[key].assign(tensor)
 
     def __repr__(self) -> str:
-        options = "".join(f", {name}={value}" for name, value in self.options.items())
+        options = "".join(f", {name}={self[name]}" for name in self.options)
         return f"Group({len(self.params)} parameters, lr={self.lr}{options})"

@@ -7,6 +7,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.creation import zeros_like
 from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.modes import current_mode, using
@@ -14,7 +17,7 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.jitting.values import Opaque
 from tinygrad_de.optim.base import Optimizer, Params, check_keys, check_kind, saved_tensor
-from tinygrad_de.optim.groups import checked_count, checked_number
+from tinygrad_de.optim.groups import checked_number
 from tinygrad_de.optim.line_search import Trial, strong_wolfe
 from tinygrad_de.programs.trees import tree_map
 
@@ -64,11 +67,11 @@ class LBFGS(Optimizer):
         if line_search_fn not in (None, "strong_wolfe"):
             raise ValueError(f"LBFGS: line_search_fn must be None or 'strong_wolfe', got {line_search_fn!r}")
         self.searches = line_search_fn is not None
-        self.max_iter = checked_count("LBFGS", "max_iter", max_iter)
-        self.max_eval = checked_count("LBFGS", "max_eval", self.max_iter * 5 // 4 if max_eval is None else max_eval)
+        self.max_iter = as_count("LBFGS", "max_iter", max_iter)
+        self.max_eval = as_count("LBFGS", "max_eval", self.max_iter * 5 // 4 if max_eval is None else max_eval)
         self.tolerance_grad = checked_number("LBFGS", "tolerance_grad", tolerance_grad)
         self.tolerance_change = checked_number("LBFGS", "tolerance_change", tolerance_change)
-        self.history_size = checked_count("LBFGS", "history_size", history_size)
+        self.history_size = as_count("LBFGS", "history_size", history_size)
         self.history = _History()
         super().__init__(params, lr)
 
@@ -166,6 +169,12 @@ class LBFGS(Optimizer):
             for s, y in keys
         ]
         self.lr, self.history.pairs = saved["0.lr"], history
+
+    def rearranged(self, saved: Mapping[str, Any], sources: list[list[int]]) -> dict[str, Any]:
+        sizes = [parameter.size for _, parameter in sorted(zip(sources[0], self.parameters()))]
+        pieces = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        order = np.concatenate([pieces[source] for source in sources[0]])
+        return {key: value[order] if np.shape(value) == order.shape else value for key, value in saved.items()}
 
 
 def _dot(a: Tensor, b: Tensor) -> float:
