@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -80,11 +81,89 @@ def test_a_step_that_is_already_compiled_sees_a_loaded_checkpoint(path):
     assert train(4) == expected
 
 
-def test_the_version_1_file_still_loads():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_format_version_still_loads(version):
     run = make_run()
-    extra = td.load(Path(__file__).with_name("version_1.safetensors"), **run)
-    assert extra["epoch"] == 3
+    extra = td.load(Path(__file__).with_name(f"version_{version}.safetensors"), **run)
+    assert extra["epoch"] == run["optimizer"].state_dict()["0.0.steps"].item() == 3
     np.testing.assert_allclose(trainer(**run)(4), extra["next_losses"], rtol=1e-4)
+
+
+class Pair(nn.Module):
+    def __init__(self, order):
+        for name in order:
+            setattr(self, name, nn.Parameter(np.full(3 if name in "ab" else 2, 0.1 * ord(name) - 9)))
+        self.tied = self.a
+
+
+def pair_run(order, kind):
+    model, outside = Pair(order), nn.Parameter(np.ones(3))
+    optimizer = kind([outside, *model.parameters()] if order[0] == "a" else [*model.parameters(), outside])
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (td.sin(3 * model.a) * outside + model.b**4).sum() + td.cos(model.c).sum()
+        loss.backward()
+        return loss
+
+    return model, optimizer, outside, lambda: [optimizer.step(closure).item() for _ in range(3)]
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize(
+    "kind", [optim.Adam, lambda x: optim.SGD(x, 0.01, momentum=0.9), lambda x: optim.LBFGS(x, 0.1, max_iter=1)]
+)
+def test_optimizer_state_follows_its_parameters_name(path, kind, together):
+    model, optimizer, outside, train = pair_run("abc", kind)
+    train()
+    td.save(path, model, optimizer, extra={"outside": outside})
+    model, optimizer, outside, resume = pair_run("cba", kind)
+    outside.assign(td.load(path, model, optimizer if together else None)["outside"])
+    if not together:
+        td.load(path, optimizer=optimizer)
+    np.testing.assert_allclose(resume(), train(), rtol=1e-12)
+
+
+def test_optimizer_state_is_stored_by_name_and_refused_for_other_parameters(path):
+    model = Pair("abc")
+    td.save(path, model, optim.Adam([model.a]))
+    assert "tinygrad_de/optimizer/a/mean" in safetensors.numpy.load_file(path)
+    with pytest.raises(td.CheckpointError, match=r"group 0 .*lacks \['a'\].*has \['b'\]"):
+        td.load(path, model, optim.Adam([model.b]))
+
+
+def test_no_changed_byte_goes_unnoticed(path):
+    model = nn.Linear(1, 2)
+    optimizer = optim.SGD(model.parameters(), momentum=0.5)
+    td.save(path, model, optimizer, extra={"epoch": 1})
+    content = path.read_bytes()
+    for position in range(len(content)):
+        path.write_bytes(content[:position] + bytes([content[position] ^ 1]) + content[position + 1 :])
+        with pytest.raises(td.CheckpointError):
+            td.load(path, model, optimizer)
+
+
+@pytest.mark.parametrize("kind", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_floats_of_8_bits_load_exactly(path, kind):
+    model, weight = nn.Linear(3, 8), X.astype(getattr(ml_dtypes, kind))
+    safetensors.numpy.save_file({"weight": weight, "bias": np.ones(8, ml_dtypes.bfloat16)}, path)
+    td.load(path, model)
+    np.testing.assert_array_equal(model.weight.numpy(), weight.astype("float32"))
+
+
+def test_a_valid_file_of_unusable_numbers_is_not_called_damaged(path):
+    safetensors.numpy.save_file({"weight": np.ones(2, "complex64")}, path)
+    with pytest.raises(td.CheckpointError, match="weight has the type C64"):
+        td.read_weights(path)
+
+
+def test_on_macos_the_drive_is_told_to_flush(path, monkeypatch):
+    fcntl, commands = pytest.importorskip("fcntl"), []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda _, command: commands.append(command))
+    td.save(path)
+    assert commands == [51, 51]  # The file, then its folder.
 
 
 def test_extra_values_come_back_as_they_were(path):
@@ -154,15 +233,22 @@ def test_untied_weights_do_not_load_into_a_tied_model(path):
         (lambda path: path.write_bytes(path.read_bytes()[:40]), "truncated"),
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: path.write_bytes(b"PK\x03\x04" + bytes(100)), "not a safetensors file"),
-        (lambda path: rewrite_header(path, version=2), "version 2, and this release reads version 1"),
-        (lambda path: rewrite_header(path, random="seven"), "damaged"),
-        (lambda path: rewrite_header(path, extra={"dict": [["a", {"array": "absent"}]]}), "damaged"),
+        (lambda path: rewrite_header(path, version=3), "version 3, and this release reads versions 1 to 2"),
+        (lambda path: rewrite_header(path, version=1, checksums=None, random="seven"), "damaged"),
+        (
+            lambda path: rewrite_header(path, version=1, checksums=None, extra={"dict": [["a", {"array": "absent"}]]}),
+            "damaged",
+        ),
         (lambda path: safetensors.numpy.save_file({"w": X}, path), "holds no optimizer and no schedule"),
         (lambda path: td.save(path, **make_run(hidden=5)), r"0\.weight has shape \(5, 3\).*\(4, 3\)"),
         (lambda path: td.save(path, **make_run() | {"model": nn.Linear(3, 4)}), "missing keys.*'0.weight'.*'bias'"),
         (lambda path: td.save(path, **make_run(kind=optim.SGD)), "does not fit the optimizer.*SGD"),
-        (lambda path: td.save(path, **make_run(hidden=5) | {"model": make_run()["model"]}), r"optimizer.*\(5, 3\)"),
-        (lambda path: rewrite_header(path, schedule={"dict": []}), "does not fit the schedule"),
+        (lambda path: td.save(path, **make_run(hidden=5) | {"model": make_run()["model"]}), "optimizer.*group 0"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"), "damaged: .* does not match its checksum"),
+        (
+            lambda path: rewrite_header(path, version=1, checksums=None, schedule={"dict": []}),
+            "does not fit the schedule",
+        ),
     ],
 )
 def test_a_bad_file_is_named_and_changes_nothing(path, spoil, message):

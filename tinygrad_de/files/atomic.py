@@ -1,9 +1,11 @@
 """Replacing a file so that a crash at any moment leaves the old content or the new, and nothing in between."""
 
 import contextlib
+import errno
 import glob
 import os
 import shutil
+import sys
 import time
 from pathlib import Path
 from typing import TypeAlias
@@ -28,7 +30,7 @@ def write_atomically(path: FilePath, content: bytes) -> None:
                 shutil.copymode(target, partial)
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            _flush(file.fileno())
         partial.replace(target)
     except OSError as error:
         error.add_note(f"{path} was not written. If it existed, it is unchanged.")
@@ -38,9 +40,21 @@ def write_atomically(path: FilePath, content: bytes) -> None:
     with contextlib.suppress(OSError):  # This makes the rename outlast a power cut, where a folder can be flushed.
         folder = os.open(target.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            _flush(folder)
         finally:
             os.close(folder)
+
+
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, fsync stops at the drive's own cache.
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # Network drives lack it.
+                raise
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:

@@ -1,29 +1,24 @@
 """Checkpoints: safetensors files in which the model's tensors have the names that PyTorch gives them."""
 
-import functools
-import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
-import ml_dtypes  # Importing it also lets safetensors read bfloat16.
+import ml_dtypes
 import numpy as np
-import safetensors.numpy
 
 from tinygrad_de.arrays import random
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.files.atomic import FilePath, write_atomically
+from tinygrad_de.files import naming
+from tinygrad_de.files.atomic import FilePath
+from tinygrad_de.files.container import OWN, CheckpointError, opened, write
 from tinygrad_de.files.encoding import decode, encode, host_array
 from tinygrad_de.nn.module import Module
+from tinygrad_de.optim import Optimizer
 
-FORMAT_VERSION = 1
-_OWN = "tinygrad_de"  # The metadata key, and with "/" the start of the name of every tensor that is not the model's.
 _FLOATS = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32, "float64": np.float64}
-
-
-class CheckpointError(ValueError):
-    """A file is damaged, is not a checkpoint, is too new, or does not fit what it is loaded into."""
+_ENCODED = ("optimizer", "schedule", "extra")
 
 
 class Stateful(Protocol):
@@ -60,12 +55,25 @@ def save(
     parts = _checked("save", path, model=model, optimizer=optimizer, schedule=schedule)
     if not isinstance(extra, Mapping | None):
         raise TypeError(f"save: extra must be a dict, got {type(extra).__name__}")
-    weights = parts.pop("model").state_dict() if "model" in parts else {}
-    arrays = {key: _stored_weight(key, host_array(value), dtype) for key, value in weights.items()}
-    header = {"version": FORMAT_VERSION, "model": model is not None, "random": random.STATE.tolist()}
-    for name, state in {**{name: part.state_dict() for name, part in parts.items()}, "extra": extra or {}}.items():
-        header[name] = encode(state, f"{_OWN}/{name}", arrays)
-    write_atomically(path, safetensors.numpy.save(arrays, {_OWN: json.dumps(header)}))
+    states: dict[str, Any] = {name: part.state_dict() for name, part in parts.items()}
+    if isinstance(model, Module) and isinstance(optimizer, Optimizer):
+        states["parameters"] = naming.names_in(model, optimizer)
+        states["optimizer"] = naming.by_name(states["optimizer"], states["parameters"])
+    _write(path, states | {"extra": extra or {}, "random": random.STATE.numpy()}, dtype)
+
+
+def amend(path: FilePath, model: Stateful, extra: Mapping[str, Any]) -> None:
+    """Give a checkpoint other weights and another `extra`, and keep the rest."""
+    _write(path, _read(path) | {"model": model.state_dict(), "extra": extra})
+
+
+def _write(path: FilePath, states: Mapping[str, Any], dtype: Any = None) -> None:
+    arrays = {key: _stored_weight(key, host_array(value), dtype) for key, value in states.get("model", {}).items()}
+    header = {"model": "model" in states, "random": states["random"].tolist(), "parameters": states.get("parameters")}
+    for name in _ENCODED:
+        if name in states:
+            header[name] = encode(states[name], f"{OWN}/{name}", arrays)
+    write(path, header, arrays)
 
 
 def load(
@@ -78,13 +86,14 @@ def load(
 ) -> dict[str, Any]:
     """Restore what is given from a checkpoint, or a model from any safetensors `state_dict`. Returns the `extra`.
 
+    With the model, the optimizer's state goes to the parameter of the same name, in whatever order they come.
     The random state is restored with them, unless `random_state` is False. `load(path)` alone changes nothing.
 
     Raises:
         CheckpointError: The file is damaged, foreign, too new or does not fit. Nothing has changed.
     """
     parts = _checked("load", path, model=model, optimizer=optimizer, schedule=schedule)
-    states = _read(path, [*parts, "extra"])
+    states = _read(path)
     if absent := [name for name in parts if name not in states]:
         raise CheckpointError(f"load: {path} holds no {' and no '.join(absent)}. Load only what was saved")
     if isinstance(model, Module):
@@ -94,6 +103,8 @@ def load(
     try:
         for name, part in parts.items():
             changed.append(name)
+            if name == "optimizer" and states["parameters"] is not None:
+                states[name] = naming.by_position(states[name], states["parameters"], part, model, states["model"])
             part.load_state_dict(states[name])
     except BaseException as error:
         for name in changed:
@@ -109,9 +120,9 @@ def load(
 def read_weights(path: FilePath) -> dict[str, np.ndarray]:
     """The model's arrays in a checkpoint or a plain safetensors file, to rename or select before `load_state_dict`.
 
-    Half-precision arrays become float32, which is exact.
+    Floats of 16 and 8 bits become float32, which is exact.
     """
-    return dict(_read(path, ["model"]).get("model", {}))
+    return dict(_read(path).get("model", {}))
 
 
 def _checked(operation: str, path: object, **parts: Any) -> dict[str, Stateful]:
@@ -129,7 +140,7 @@ def _checked(operation: str, path: object, **parts: Any) -> dict[str, Stateful]:
 
 
 def _stored_weight(key: str, array: np.ndarray, dtype: Any) -> np.ndarray:
-    if key.startswith(f"{_OWN}/") or key == "__metadata__":
+    if key.startswith(f"{OWN}/") or key == "__metadata__":
         raise ValueError(f"save: the name {key!r} is reserved by the file format. Rename that tensor")
     if dtype is None or array.dtype.kind != "f":
         return array
@@ -143,38 +154,20 @@ def _stored_weight(key: str, array: np.ndarray, dtype: Any) -> np.ndarray:
     return stored
 
 
-def _read(path: FilePath, wanted: Collection[str]) -> dict[str, Any]:
-    """The random state and the `wanted` parts, as far as the file has them."""
-    open(path, "rb").close()  # Python's errors for a missing or unreadable file are clearer than the library's.
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            header = json.loads(metadata[_OWN]) if _OWN in metadata else {"version": FORMAT_VERSION, "model": True}
-            if header["version"] != FORMAT_VERSION:
-                raise CheckpointError(
-                    f"load: {path} has format version {header['version']}, and this release reads version "
-                    f"{FORMAT_VERSION}. Upgrade tinygrad_de"
-                )
-            array = functools.cache(file.get_tensor)
-            encoded = [name for name in wanted if name != "model" and name in header]
-            states: dict[str, Any] = {name: dict(decode(header[name], array)) for name in encoded}
-            if "model" in wanted and header["model"]:
-                keys = [key for key in file.keys() if not key.startswith(f"{_OWN}/")]  # noqa: SIM118 (not a dict)
-                states["model"] = {key: _widened(array(key)) for key in keys}
-            if _OWN in metadata:
-                states["random"] = np.array(header["random"], random.STATE.dtype).reshape(random.STATE.shape)
-            return states
-    except (CheckpointError, OSError, MemoryError):
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            f"load: {path} is truncated, damaged or not a safetensors file ({error}). Files from torch.save are "
-            "pickles, which are never opened: convert them with safetensors.torch.save_file"
-        ) from error
+def _read(path: FilePath) -> dict[str, Any]:
+    """The parts that the file has."""
+    with opened(path) as (header, arrays):
+        encoded = [name for name in _ENCODED if name in header]
+        states: dict[str, Any] = {name: dict(decode(header[name], arrays.__getitem__)) for name in encoded}
+        if header["model"]:
+            states["model"] = {key: _widened(x) for key, x in arrays.items() if not key.startswith(f"{OWN}/")}
+        if "random" in header:
+            states["random"] = np.array(header["random"], random.STATE.dtype).reshape(random.STATE.shape)
+        return states | {"parameters": header.get("parameters")}
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
+    return array.astype(np.float32) if "float" in array.dtype.name and array.itemsize < 4 else array
 
 
 def _complete_ties(model: Module, weights: dict[str, np.ndarray]) -> None:

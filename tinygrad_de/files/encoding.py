@@ -27,7 +27,8 @@ def encode(value: Any, key: str, arrays: dict[str, np.ndarray], depth: int = 0) 
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Tensor | np.ndarray) and value.dtype.kind in "biuf":
-        key += f"#{len(arrays)}" * (key in arrays)
+        if key in arrays:
+            key += f"#{len(arrays)}"
         arrays[key] = host_array(value)
         return {"array": key}
 

@@ -105,7 +105,7 @@ class Optimizer:
                 value = group[name]
                 saved[f"{number}.{name}"] = list(value) if isinstance(value, tuple) else value
             for index, state in enumerate(group.states):
-                saved |= {f"{number}.{index}.{name}": tensor.detach() for name, tensor in state.items()}
+                saved |= {f"{number}.{index}.{name}": tensor.copy() for name, tensor in state.items()}
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
