@@ -44,7 +44,7 @@ import tinygrad_de as td
         (lambda x: td.einsum(",".join(["ij"] * 65), *[x] * 65), ValueError, "at most 64"),
         (lambda x: td.tensordot(x, x, 1), ValueError, "tensordot: axes"),
         (lambda x: td.arange(3) ** -1, IndexError, "convert the base to float"),
-        (lambda x: td.zeros(2, 3), TypeError, "as one tuple"),
+        (lambda x: td.full(2, 3, 0), TypeError, "as one tuple"),
         (lambda x: td.segment_sum(x, [0, 2], 2), IndexError, "segment_sum: id 2"),
         (lambda x: td.zeros(-1), ValueError, "zeros: sizes cannot be negative"),
         (lambda x: td.ones(2, requires_gradient=True), TypeError, "ones: unknown keyword"),

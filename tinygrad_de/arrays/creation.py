@@ -38,7 +38,9 @@ def dtype_and_device(
         if key not in Options.__annotations__:
             raise TypeError(f"{operation}: unknown keyword {key!r}. It takes dtype, device, requires_grad and name")
     if type(dtype) is int:
-        raise TypeError(f"{operation}: got {dtype} as the dtype. Pass a shape as one tuple, as in td.zeros((2, 3))")
+        raise TypeError(
+            f"{operation}: got {dtype} as the dtype. Pass a shape as one tuple, as in td.full((2, 3), value)"
+        )
     device = get_backend(options.get("device") or usual_device).device
     return usual_dtype if dtype is None else as_dtype(dtype, operation), device
 
@@ -94,13 +96,24 @@ def full(shape: ShapeLike, fill_value: TensorLike, dtype: Any = None, **options:
     return _filled("full", shape, fill_value, dtype, options, like.dtype, like.device)
 
 
-def zeros(shape: ShapeLike, dtype: Any = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor of zeros, float32 by default."""
+def _shape_and_dtype(operation: str, shape: Any, more: tuple[Any, ...], dtype: Any) -> tuple[ShapeLike, Any]:
+    """After the shape comes the dtype, as in NumPy, or more sizes, as in `randn(2, 3)`."""
+    if all(isinstance(size, int | np.integer) for size in more):
+        return (shape, *more) if more else shape, dtype
+    if len(more) > 1 or dtype is not None:
+        raise TypeError(f"{operation}: got {more} after the shape. Pass a shape and one dtype, or sizes and dtype=")
+    return shape, more[0]
+
+
+def zeros(shape: ShapeLike, *more: Any, dtype: Any = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros, float32 by default, as `zeros(2, 3)`, `zeros((2, 3))` or `zeros((2, 3), dtype)`."""
+    shape, dtype = _shape_and_dtype("zeros", shape, more, dtype)
     return _filled("zeros", shape, 0, dtype, options)
 
 
-def ones(shape: ShapeLike, dtype: Any = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor of ones, float32 by default."""
+def ones(shape: ShapeLike, *more: Any, dtype: Any = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones, with the arguments of `zeros`."""
+    shape, dtype = _shape_and_dtype("ones", shape, more, dtype)
     return _filled("ones", shape, 1, dtype, options)
 
 

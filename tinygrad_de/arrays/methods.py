@@ -27,7 +27,7 @@ from tinygrad_de.arrays import (
 )
 from tinygrad_de.arrays.arguments import ShapeLike, as_axis, unpacked
 from tinygrad_de.arrays.assignment import in_place
-from tinygrad_de.arrays.spellings import MISSING_METHODS
+from tinygrad_de.arrays.spellings import Missing, Size, add_hints
 from tinygrad_de.arrays.views import refuse_lost_write
 from tinygrad_de.engine import autodiff
 from tinygrad_de.engine.dispatch import SCALARS
@@ -96,7 +96,7 @@ class TensorMethods:
         return bool(reductions.any(self == value))
 
     def __dir__(self) -> list[str]:
-        return [name for name in object.__dir__(self) if name not in MISSING_METHODS]
+        return [name for name in object.__dir__(self) if not isinstance(vars(Tensor).get(name), Missing)]
 
     def _refuse_if_part(self: Any, operation: str) -> None:
         refuse_lost_write(self, operation)
@@ -109,10 +109,19 @@ class TensorMethods:
     to = conversion.to
 
     abs = elementwise.absolute
+    ceil = elementwise.ceil
     clip = elementwise.clip
     cos = elementwise.cos
+    erf = elementwise.erf
     exp = elementwise.exp
+    expm1 = elementwise.expm1
+    floor = elementwise.floor
+    isfinite = elementwise.isfinite
+    isinf = elementwise.isinf
+    isnan = elementwise.isnan
     log = elementwise.log
+    log1p = elementwise.log1p
+    reciprocal = elementwise.reciprocal
     relu = elementwise.relu
     round = elementwise.round
     sigmoid = elementwise.sigmoid
@@ -142,6 +151,7 @@ class TensorMethods:
     broadcast_to = shaping.broadcast_to
     diagonal = matrices.diagonal
     dot = products.dot
+    flip = shaping.flip
     nonzero = indexing.nonzero
     ravel = shaping.ravel
     repeat = joining.repeat
@@ -149,6 +159,8 @@ class TensorMethods:
     swapaxes = shaping.swapaxes
     take = indexing.take
     trace = matrices.trace
+    tril = matrices.tril
+    triu = matrices.triu
 
     def reshape(self: Any, *sizes: ShapeLike, shape: ShapeLike | None = None) -> Tensor:
         """`td.reshape`, as `x.reshape(2, 3)` or `x.reshape((2, 3))`."""
@@ -156,6 +168,11 @@ class TensorMethods:
 
     def transpose(self: Any, *axes: ShapeLike | None) -> Tensor:
         """`td.transpose`, as `x.transpose(1, 0)` or `x.transpose((1, 0))`."""
+        if len(axes) == 2 and (self.ndim != 2 or axes in ((0, 1), (-2, -1), (0, -1), (-2, 1))):
+            raise ValueError(
+                f"transpose: it takes the new order of all the axes, as in NumPy, so {axes} swaps nothing in shape "
+                f"{self.shape}. To swap two, use swapaxes: x.swapaxes{axes}"
+            )
         return shaping.transpose(self, unpacked(axes) if axes else None)
 
     def flatten(self: Any, start_axis: int = 0) -> Tensor:
@@ -177,5 +194,5 @@ class TensorMethods:
 for _name, _member in vars(TensorMethods).items():
     if callable(_member) or isinstance(_member, property):
         setattr(Tensor, _name, _member)
-for _name, _member in MISSING_METHODS.items():
-    setattr(Tensor, _name, _member)
+Tensor.size = property(lambda x: Size(x._value.size), doc="The number of elements.")  # type: ignore[assignment, method-assign]
+add_hints({"Tensor": Tensor}, "torch")

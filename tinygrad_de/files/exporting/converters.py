@@ -141,9 +141,9 @@ def _check_range(g: Graph, step: Step, index: str, low: Size, high: Size, what: 
     return g("Add", index, *g.node("Gather", [np.zeros(1, step.dtype), outside], [g.name(f"{what} is out of range")]))
 
 
-def _argsort(g: Graph, step: Step, x: str, axis: int) -> str:
+def _argsort(g: Graph, step: Step, x: str, axis: int, count: int | None = None, descending: bool = False) -> str:
     results = [g.name("sorted"), g.name("order")]
-    return g.node("TopK", [x, g.sizes([step.shape[axis]])], results, axis=axis, largest=0)[1]
+    return g.node("TopK", [x, g.sizes([step.shape[axis]])], results, axis=axis, largest=int(descending))[1]
 
 
 def _convolution(g: Graph, step: Step, x: str, weight: str, node: str, grouped: bool, **options: Any) -> str:
