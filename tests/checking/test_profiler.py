@@ -37,3 +37,26 @@ def test_the_backward_pass_of_a_native_layer_from_outside_the_block_keeps_its_mo
         loss.backward()
     assert "contract" not in times.ops
     assert times.ops["conv2d"].forward == 0 < times.modules["3 (Conv2d)"].backward
+
+
+def test_a_compiled_step_is_timed_by_kernel_with_its_layers_and_lines_and_changes_nothing():
+    model = td.nn.Sequential(td.nn.Linear(30, 40), td.nn.Tanh(), td.nn.Linear(40, 20))
+    optimizer, before = td.optim.SGD(model.parameters(), lr=1), [x.tolist() for x in model.parameters()]
+
+    @td.jit
+    def step(x):
+        optimizer.zero_grad()
+        loss = td.cumsum(model(x), 0).sum()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    result = td.profile(step, td.randn(50, 30))
+    assert [x.tolist() for x in model.parameters()] == before
+    assert sum(x.flops for x in result.kernels) == 2 * 50 * (2 * 30 * 40 + 3 * 40 * 20)
+    (last,) = [x for x in result.kernels if x.flops == 2 * 50 * 30 * 40 and "linear backward" in x.ops]
+    assert "0 (Linear)" in last.modules
+    assert (__file__, step.__wrapped__.__code__.co_firstlineno + 3) in last.lines
+    assert all(x.seconds > 0 for x in result.kernels)
+    assert "GFLOP/s" in repr(result)
+    assert "cumsum" in result.table(rows=100)

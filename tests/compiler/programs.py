@@ -30,7 +30,7 @@ def plan_of(function, arrays, in_place=None, target=None):
     return plan_for(simplify(program)[0], in_place or {}, target or host()), program, values
 
 
-def run_natively(function, arrays, in_place=None, target=None, threads=2):
+def run_natively(function, arrays, in_place=None, target=None, threads=2, patience=0):
     """The function's results. Every array has a margin, which must come back untouched."""
     in_place, target = in_place or {}, target or host()
     plan, program, values = plan_of(function, arrays, in_place, target)
@@ -39,7 +39,7 @@ def run_natively(function, arrays, in_place=None, target=None, threads=2):
     arguments = [block[32:-32].reshape(x.shape) for block, x in zip(blocks, values + fresh)]
     for argument, value in zip(arguments, values):
         argument[...] = value
-    launcher = Launcher(plan, target, threads)
+    launcher = Launcher(plan, target, threads, patience)
     if launcher.call(tuple(arguments)):
         for argument, value in zip(arguments, values):
             np.testing.assert_array_equal(argument, value)

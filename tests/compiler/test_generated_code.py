@@ -4,7 +4,8 @@ import pytest
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.compiler.programs import assert_matches_eager, plan_of, random_network, run_natively
-from tinygrad_de.compiler.cpu.launcher import source_of
+from tinygrad_de.compiler.cpu.machine_code import source_of
+from tinygrad_de.compiler.cpu.schedule import schedule
 from tinygrad_de.compiler.cpu.target import Target, host, parse
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.engine.dispatch import apply
@@ -66,7 +67,7 @@ def test_every_vector_width_gives_the_same_results(features, seed):
 def test_kernels_compile_for_other_processors(target):
     plans = [plan_of(*random_network(seed), target=target)[0] for seed in range(12)]
     kernels = {step.kernel for plan in plans for step in plan.all_steps() if isinstance(step, Launch)}
-    assembly = target.machine().emit_assembly(parse(source_of(list(kernels), target, 2)[0]))
+    assembly = target.machine().emit_assembly(parse(source_of([(x, schedule(x, target, 2)) for x in kernels])))
     assert ("zmm" if target.is_x86 else "fmla") in assembly
 
 

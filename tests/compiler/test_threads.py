@@ -76,10 +76,10 @@ def test_a_bad_thread_count_is_refused(count):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_child_forked_while_another_thread_compiles_can_compile():
     assert run("""
-        from tinygrad_de.compiler.cpu import launcher
+        from tinygrad_de.compiler.cpu import machine_code
 
-        compiling, load = threading.Event(), launcher.load
-        launcher.load = lambda *args: (compiling.set(), time.sleep(0.2), load(*args))[-1]
+        compiling, load = threading.Event(), machine_code.load
+        machine_code.load = lambda *args: (compiling.set(), time.sleep(0.2), load(*args))[-1]
         threading.Thread(target=td.jit(lambda x: x + 1), args=(x,)).start()
         compiling.wait()
         if (child := os.fork()) == 0:

@@ -1,14 +1,15 @@
-"""Time by operation and by module, forward and backward."""
+"""Time by operation and by module, forward and backward; and for a jitted function, by kernel."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 from tinygrad_de.backends import LOADED
+from tinygrad_de.checking.kernel_times import KernelProfile, profile_kernels
 from tinygrad_de.checking.places import place_of
 from tinygrad_de.engine.modes import current_mode, observing
 from tinygrad_de.engine.tensor import Tensor
@@ -97,16 +98,31 @@ def _now() -> float:
     return time.perf_counter()
 
 
-@contextmanager
-def profile() -> Iterator[Profile]:
-    """Time every operation in this block. Jitted functions run eagerly in it, since fused code has no such parts.
+@overload
+def profile() -> AbstractContextManager[Profile]: ...
+@overload
+def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> KernelProfile: ...
+def profile(function: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+    """Time every operation in a `with` block, or every kernel of the compiled call `function(*args, **kwargs)`.
+
+    In a block, jitted functions run eagerly, since fused code has no such parts.
 
     >>> import tinygrad_de as td
     >>> with td.profile() as times:
     ...     td.tanh(td.ones(3, requires_grad=True)).sum().backward()
     >>> times.ops["tanh"].calls, times.ops["tanh"].backward > 0
     (1, True)
+
+    A function is compiled as by `td.jit`, and its kernels run on made-up data, so no parameter or other state changes.
+
+    >>> [kernel.flops for kernel in td.profile(lambda x: td.relu(x @ x), td.ones((50, 50))).kernels]
+    [250000]
     """
+    return _profiling() if function is None else profile_kernels(function, args, kwargs)
+
+
+@contextmanager
+def _profiling() -> Iterator[Profile]:
     result = Profile()
     with observing(result):
         yield result

@@ -72,20 +72,21 @@ class Draft:
             return number, view.offset - base
 
         for x in expressions:
-            detail = x.detail
-            if type(detail) is View:
-                detail = place(detail) if x.op == "load" else (detail.offset, strides_of(detail))
-            instruction = Instruction(x.op, x.dtype, tuple([positions[y] for y in x.inputs]), detail)
+            inputs = tuple([positions[y] for y in x.inputs])
+            if x.op == "load":
+                instruction = Instruction(x.op, x.dtype, inputs, *place(x.detail))
+            elif x.op == "index":
+                instruction = Instruction(x.op, x.dtype, inputs, offset=x.detail.offset, strides=strides_of(x.detail))
+            else:
+                instruction = Instruction(x.op, x.dtype, inputs, number=x.detail)
             positions[x] = numbers.setdefault(instruction, len(numbers))
         instructions = list(numbers)
         for store in self.stores:
             inputs = tuple(positions[root] for root in store.roots())
             if self.check is None:
-                instructions.append(
-                    Instruction("store", store.value.dtype, inputs, (*place(store.view), store.combine))
-                )
+                instructions.append(Instruction("store", store.value.dtype, inputs, *place(store.view), store.combine))
             else:
-                instructions.append(Instruction("check", INT64, inputs, (place(store.view)[0], *self.check)))
+                instructions.append(Instruction("check", INT64, inputs, place(store.view)[0], bounds=self.check))
         kernel = Kernel(
             tuple(math.prod(sizes[axis] for axis in group) for group in groups),
             sum(group[0] >= len(self.shape) for group in groups),

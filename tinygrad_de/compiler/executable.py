@@ -17,7 +17,7 @@ from tinygrad_de.programs.program import Program
 
 @dataclass
 class Executable:
-    """Native code for one program. It has its own working memory, so calls must not overlap.
+    """Native code for one program. It keeps some working state, so calls must not overlap.
 
     Attributes:
         call: `call(arrays)` takes one tuple: the inputs, then an array to fill for each output that is not in place.
@@ -68,7 +68,8 @@ def compile_program(program: Program, in_place: Mapping[int, int]) -> Executable
     from tinygrad_de.compiler.cpu import launcher, target
 
     host = target.host()
-    native = launcher.Launcher(launcher.plan_for(program, in_place, host), host, get_num_threads())
+    plan = launcher.plan_for(program, in_place, host)
+    native = launcher.Launcher(plan, host, get_num_threads(), launcher.patience_for(program))
     return Executable(native.call, native.error)
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import bisect
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from tinygrad_de.compiler.expressions import Buffer, View
-from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import DType, Shape
 
@@ -19,20 +17,26 @@ REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
 ALIGNMENT = 64
 
 
+class Given(NamedTuple):
+    """In general code, a size, stride or offset that is read at run time: the kernel's number at this position."""
+
+    position: int
+
+
 class Instruction(NamedTuple):
     """One scalar operation. `inputs` are positions of earlier instructions.
 
     ===============  =========================  =================================================================
-    op               detail                     meaning
+    op               fields                     meaning
     ===============  =========================  =================================================================
-    a primitive      None                       that elementwise primitive
-    literal          the number
-    index            (offset, strides)          offset + sum(position * strides)
-    load             (operand, offset)          an input, if any, is added to the offset
-    sum, max, min    None                       its input, combined over the reduced axes; at most one in a kernel
-    store            (operand, offset, combine) the first input is the value, a second is added to the offset;
+    a primitive                                 that elementwise primitive
+    literal          number
+    index            offset, strides            offset + sum(position * strides)
+    load             operand, offset            an input, if any, is added to the offset
+    sum, max, min                               its input, combined over the reduced axes; at most one in a kernel
+    store            operand, offset, combine   the first input is the value, a second is added to the offset;
                                                 `combine` is None, or the primitive that joins it to what is there
-    check            (operand, low, high)       unless low <= input < high, put the input in the operand and fail
+    check            operand, bounds            unless low <= input < high, put the input in the operand and fail
     ===============  =========================  =================================================================
 
     Stores come last, so that a kernel may overwrite the element that it has just loaded.
@@ -41,7 +45,12 @@ class Instruction(NamedTuple):
     op: str
     dtype: DType
     inputs: tuple[int, ...]
-    detail: Any
+    operand: int = -1
+    offset: int = 0
+    combine: str | None = None
+    number: Any = None
+    strides: Shape = ()
+    bounds: Shape = ()
 
 
 class Kernel(NamedTuple):
@@ -61,13 +70,17 @@ class Kernel(NamedTuple):
     colliding: frozenset[int]
     vector: int | None
 
+    def strides_of(self, x: Instruction) -> Shape:
+        """Of a load, a store or an index. Other instructions have none."""
+        return self.operands[x.operand][1] if x.op in ("load", "store") else x.strides
+
     def axes_of(self) -> list[frozenset[int]]:
         """For each instruction, the axes along which its value varies."""
         found: list[frozenset[int]] = []
-        for op, _, inputs, detail in self.instructions:
-            strides = detail[1] if op == "index" else self.operands[detail[0]][1] if op in ("load", "store") else ()
-            axes = frozenset(axis for axis, stride in enumerate(strides) if stride).union(*[found[x] for x in inputs])
-            found.append(frozenset(range(len(self.sizes) - self.reduced)) if op in REDUCTIONS else axes)
+        for x in self.instructions:
+            axes = frozenset([axis for axis, stride in enumerate(self.strides_of(x)) if stride])
+            axes = axes.union(*[found[source] for source in x.inputs])
+            found.append(frozenset(range(len(self.sizes) - self.reduced)) if x.op in REDUCTIONS else axes)
         return found
 
     def reduction(self) -> int | None:
@@ -98,12 +111,12 @@ class Launch:
     def can_reuse(self, old: Buffer, new: Buffer) -> bool:
         """Whether this writes all of `new`, each element just where it has read `old`."""
         kernel, accesses = self.kernel, set()
-        for op, _, inputs, detail in kernel.instructions:
-            buffer, offset = self.arguments[detail[0]] if op in ("load", "store") else (None, 0)
+        for x in kernel.instructions:
+            buffer, offset = self.arguments[x.operand] if x.op in ("load", "store") else (None, 0)
             if buffer is old or buffer is new:
-                if (op, len(inputs)) != (("load", 0) if buffer is old else ("store", 1)):
+                if (x.op, len(x.inputs)) != (("load", 0) if buffer is old else ("store", 1)):
                     return False
-                accesses.add((offset + detail[1], kernel.operands[detail[0]]))
+                accesses.add((offset + x.offset, kernel.operands[x.operand]))
         return len(accesses) == 1 and not kernel.reduced and old.size == new.size == math.prod(kernel.sizes)
 
 
@@ -159,7 +172,6 @@ class Plan:
         fallible: Whether some step can fail.
         offsets: For every other buffer, its place in bytes in its device's arena.
         arena_sizes: In bytes, by device.
-        arena_slot: 0, or the number, counted from 1, of the argument that is the arena.
     """
 
     steps: list[Step]
@@ -167,7 +179,6 @@ class Plan:
     fallible: bool
     offsets: dict[Buffer, int] = field(default_factory=dict)
     arena_sizes: dict[str, int] = field(default_factory=dict)
-    arena_slot: int = 0
 
     def __post_init__(self) -> None:
         """Give each buffer the smallest gap that fits, and take it back after its last use."""
@@ -198,13 +209,6 @@ class Plan:
         start = gaps.pop()[0] if gaps and gaps[-1][1] == top else top
         self.arena_sizes[buffer.device] = start + need
         return start
-
-    def with_arena_argument(self) -> Plan:
-        """The same plan with the arena as one more argument, so that it takes memory only during a call."""
-        plan = copy.copy(self)
-        plan.arguments, plan.arena_sizes = [*self.arguments, Buffer(BYTE, 0, "cpu")], {}
-        plan.arena_slot = len(plan.arguments)
-        return plan
 
     def total(self, cost: Callable[[Kernel], float]) -> float:
         """The sum of `cost` over every kernel that one run launches."""

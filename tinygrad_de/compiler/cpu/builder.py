@@ -188,18 +188,27 @@ class Builder(Scalars):
         stop: Register,
         carried: Sequence[Register],
         body: Callable[[Register, list[Register]], list[Register]],
+        maybe: bool = False,
     ) -> list[Register]:
-        """Run `carried = body(i, carried)` for i from `start` up to `stop`, which must be greater."""
+        """Run `carried = body(i, carried)` for i from `start` up to `stop`, which must be greater unless `maybe`."""
         label, before = f"loop{len(self.lines)}", self.block
-        self.lines.append(f"br label %{label}")
+        entered = typed(start < stop) if maybe else ""
+        known = dict(self._known)
+        self.lines.append(f"br {entered}, label %{label}, label %{label}.end" if maybe else f"br label %{label}")
         self._start(label)
         first = len(self.lines)
         counter, *inside = (Register(self, self.emit("phi"), x.dtype, x.width) for x in (start, *carried))
         results = body(counter, inside)
         following = Register(self, self.emit(f"add nuw nsw i64 {counter.text}, 1"), INT64)
-        for line, (initial, later) in enumerate(zip((start, *carried), (following, *results)), first):
-            kind = type_of(initial.dtype, initial.width)
-            self.lines[line] += f" {kind} [{initial.text}, %{before}], [{later.text}, %{self.block}]"
+        merges = [
+            f" {type_of(initial.dtype, initial.width)} [{initial.text}, %{before}], [{later.text}, %{self.block}]"
+            for initial, later in zip((start, *carried), (following, *results))
+        ]
+        for line, merge in enumerate(merges, first):
+            self.lines[line] += merge
         self.lines.append(f"br {typed(following != stop)}, label %{label}, label %{label}.end")
         self._start(f"{label}.end")
+        if maybe:
+            self._known = known
+            return [Register(self, self.emit("phi" + merge), x.dtype, x.width) for x, merge in zip(carried, merges[1:])]
         return results

@@ -1,7 +1,8 @@
 """One kernel as an LLVM function: `i64 f(ptr bases, ptr arguments, i64 part)`.
 
-Operand i is at `bases[arguments[2 i]] + arguments[2 i + 1]`. The result is 0, or the address `arguments` if a check
-failed. Elementwise work, reductions and contractions are all this one loop nest around a tile of registers.
+Operand i is at `bases[arguments[2 i]] + arguments[2 i + 1]`. The `Given` numbers follow the operands, and the number of
+parts is at `arguments[-2]`. The result is 0, or the address `arguments` if a check failed. Elementwise work, reductions
+and contractions are all this one loop nest around a tile of registers.
 """
 
 from __future__ import annotations
@@ -9,16 +10,18 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tinygrad_de.compiler.cpu.schedule import Schedule
+import numpy as np
+
+from tinygrad_de.compiler.cpu.schedule import ANY_PARTS, Schedule
 from tinygrad_de.compiler.cpu.vector_math import VectorMath
 from tinygrad_de.compiler.expressions import dense_strides
-from tinygrad_de.compiler.plan import REDUCTIONS, Instruction, Kernel
+from tinygrad_de.compiler.plan import REDUCTIONS, Given, Instruction, Kernel
 from tinygrad_de.compiler.scalars import Register, identity_of
 from tinygrad_de.engine.dtypes import INT64
-from tinygrad_de.ops import Shape
+from tinygrad_de.ops import DType, Shape
 
 Point: TypeAlias = dict[int, int]
 """A register's place in the tile: its distance from the tile's corner along some axes."""
@@ -45,7 +48,7 @@ class _Emitter:
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
         self.kernel, self.schedule, self.code = kernel, schedule, VectorMath()
         self.axes_of, self.reduction = kernel.axes_of(), kernel.reduction()
-        self.summed = schedule.summed
+        self.summed, self.general = schedule.summed, schedule.parts == ANY_PARTS
         self.after_reduction: set[int] = set()
         for number, x in enumerate(kernel.instructions):
             if x.op in (*REDUCTIONS, "store", "check") or not self.after_reduction.isdisjoint(x.inputs):
@@ -71,6 +74,24 @@ class _Emitter:
         base = code.emit(f"load ptr, ptr {code.offset('%bases', INT64, slot)}")
         return code.emit(f"getelementptr i8, ptr {base}, i64 {offset.text}")
 
+    def _number(self, number: int | Given) -> Register:
+        if not isinstance(number, Given):
+            return self.code.literal(number, INT64)
+        return self._word(2 * len(self.kernel.operands) + number.position)
+
+    def _word(self, position: int) -> Register:
+        address = self.code.offset("%arguments", INT64, position)
+        return Register(self.code, self.code.pure(f"load i64, ptr {address}, !invariant.load !{{}}"), INT64)
+
+    def _distance(self, start: int | Given, steps: Iterable[tuple[int | Given, int]]) -> Register:
+        """`start` plus each stride times its count. It is a literal if no number is given."""
+        terms = [(stride, count) for stride, count in [(start, 1), *steps] if count]
+        total = self._number(sum(stride * count for stride, count in terms if not isinstance(stride, Given)))
+        for stride, count in terms:
+            if isinstance(stride, Given):
+                total = total + self._number(stride) * count
+        return total
+
     def _nest(self, axes: Sequence[int], corner: Corner, carried: list[Register], body: Body) -> list[Register]:
         """Loop over `axes` tile by tile. A shorter tile at the end of an axis gets code of its own."""
         if not axes:
@@ -78,12 +99,14 @@ class _Emitter:
         self._hoist(corner)
         code, axis = self.code, axes[0]
         step = self.schedule.step(axis)
-        full, rest = divmod(self.kernel.sizes[axis], step)
-        start, stop = code.literal(0, INT64), code.literal(full, INT64)
 
         def inner(position: Register, extent: int, carried: list[Register]) -> list[Register]:
             return self._nest(axes[1:], self._advance(corner, axis, position, extent), carried, body)
 
+        if isinstance(self.kernel.sizes[axis], Given) or (self.general and axis == self.schedule.split):
+            return self._any_length(axis, carried, inner)
+        full, rest = divmod(self.kernel.sizes[axis], step)
+        start, stop = code.literal(0, INT64), code.literal(full, INT64)
         if axis == self.schedule.split:
             part, parts = Register(code, "%part", INT64), self.schedule.parts
             start, stop = (code.quotient(bound * full, parts) for bound in (part, part + 1))
@@ -97,9 +120,29 @@ class _Emitter:
             carried = inner(code.literal(full * step, INT64), rest, carried)
         return carried
 
+    def _any_length(
+        self, axis: int, carried: list[Register], inner: Callable[[Register, int, list[Register]], list[Register]]
+    ) -> list[Register]:
+        """Loop over an axis whose size is given: in whole tiles, then in single registers, then one by one."""
+        code, size, step = self.code, self._number(self.kernel.sizes[axis]), self.schedule.step(axis)
+        start, stop = self._number(0), size
+        if axis == self.schedule.split:
+            part, parts, tiles = Register(code, "%part", INT64), self._word(-2), code.quotient(size, step)
+            start, stop = (code.quotient(bound * tiles, parts) * step for bound in (part, part + 1))
+            stop = code.where(part + 1 == parts, size, stop)
+
+        def tiles_of(extent: int, first: Register, last: Register, carried: list[Register]) -> list[Register]:
+            return code.loop(first, last, carried, lambda i, carried: inner(i * extent, extent, carried), maybe=True)
+
+        for extent in dict.fromkeys([step, self.schedule.lanes if axis == self.schedule.vector else 1, 1]):
+            last = code.quotient(stop, extent)
+            carried = tiles_of(extent, code.quotient(start, extent), last, carried)
+            start = last * extent
+        return carried
+
     def _advance(self, corner: Corner, axis: int, position: Register, extent: int) -> Corner:
         operands = [
-            (self.code.offset(pointer, dtype, position * strides[axis]), strides)
+            (self.code.offset(pointer, dtype, position * self._number(strides[axis])), strides)
             if strides[axis] and position.text != "0"
             else (pointer, strides)
             for (pointer, strides), (dtype, _) in zip(corner.operands, self.kernel.operands)
@@ -142,8 +185,10 @@ class _Emitter:
             keys = [self._key(source, point) for source in x.inputs]
             if missing := [source for source, known in zip(x.inputs, keys) if known not in values]:
                 waiting += [current, *reversed(missing)]
+            elif isinstance(x.number, Given):
+                values[key] = self._number(x.number)
             elif x.op == "literal":
-                values[key] = self.code.literal(x.detail, x.dtype)
+                values[key] = self.code.literal(x.number, x.dtype)
             elif x.op == "index":
                 values[key] = self._index(x, corner, point)
             elif x.op != "load":
@@ -153,27 +198,29 @@ class _Emitter:
         return values[key]
 
     def _index(self, x: Instruction, corner: Corner, point: Point) -> Register:
-        code, (offset, strides), vector = self.code, x.detail, self.schedule.vector
-        total = code.literal(offset + sum(strides[axis] * distance for axis, distance in point.items()), INT64)
+        strides, vector = x.strides, self.schedule.vector
+        total = self._distance(x.offset, [(strides[axis], distance) for axis, distance in point.items()])
         for axis, position in corner.positions.items():
-            total = total + position * strides[axis] if strides[axis] else total
+            total = total + position * self._number(strides[axis]) if strides[axis] else total
         dtype = INT64 if x.dtype.kind == "f" else x.dtype
         total = total.astype(dtype)
         if vector is not None and strides[vector]:
-            lanes = range(self._width(corner, point))
-            total += code.from_lanes([code.literal(lane * strides[vector], INT64).astype(dtype) for lane in lanes])
+            total += self._lane_numbers(self._width(corner, point), dtype) * self._number(strides[vector]).astype(dtype)
         return total.astype(x.dtype)
+
+    def _lane_numbers(self, width: int, dtype: DType) -> Register:
+        return self.code.from_lanes([self.code.literal(lane, dtype) for lane in range(width)])
 
     def _addresses(self, x: Instruction, shifts: list[Register], corner: Corner, point: Point) -> list[tuple[str, int]]:
         """Where a register's elements lie: pairs of a pointer and a number of adjacent elements."""
         code, vector = self.code, self.schedule.vector
-        pointer, strides = corner.operands[x.detail[0]]
-        offset = x.detail[1] + sum(strides[axis] * distance for axis, distance in point.items())
+        pointer, strides = corner.operands[x.operand]
+        steps = [(strides[axis], distance) for axis, distance in point.items()]
         stride, width = 0 if vector is None else strides[vector], self._width(corner, point)
 
         def address(lane: int) -> str:
             base = code.offset(pointer, x.dtype, code.lane(shifts[0], lane)) if shifts else pointer
-            return code.offset(base, x.dtype, offset + lane * stride)
+            return code.offset(base, x.dtype, self._distance(x.offset, [*steps, (stride, lane)]))
 
         if stride in (0, 1) and not (shifts and shifts[0].width > 1):
             return [(address(0), width if stride else 1)]
@@ -182,7 +229,7 @@ class _Emitter:
     def _load_block(self, number: int, corner: Corner, point: Point) -> bool:
         """If the tile's registers are the columns of a square in memory, load its rows and transpose them."""
         x, vector, lanes = self.kernel.instructions[number], self.schedule.vector, self.schedule.lanes
-        strides = corner.operands[x.detail[0]][1]
+        strides = corner.operands[x.operand][1]
         if vector is None or x.inputs or strides[vector] in (0, 1) or self._width(corner, point) != lanes:
             return False
         other = next((axis for axis in point if strides[axis] == 1 and corner.extents[axis] == lanes), None)
@@ -213,23 +260,24 @@ class _Emitter:
 
     def _store(self, x: Instruction, value: Register, addresses: list[tuple[str, int]]) -> None:
         code = self.code
-        if x.detail[2] is not None:
-            value = code.apply(x.detail[2], x.dtype, self._load(addresses, x), value)
+        if x.combine is not None:
+            value = code.apply(x.combine, x.dtype, self._load(addresses, x), value)
         for lane, (pointer, width) in enumerate(addresses):
             code.store(pointer, code.spread(value, width) if len(addresses) == 1 else code.lane(value, lane))
 
     def _check(self, x: Instruction, index: Register, corner: Corner) -> None:
-        operand, low, high = x.detail
+        low, high = map(self._number, x.bounds)
 
         def fail() -> None:
-            self.code.store(corner.operands[operand][0], index)
+            self.code.store(corner.operands[x.operand][0], index)
             self.code.lines.append(f"ret i64 {self.code.emit('ptrtoint ptr %arguments to i64')}")
             self.code.lines.append(f"unreached{len(self.code.lines)}:")
 
         self.code.when((index < low) | (index >= high), fail)
 
     def _reduce(self, number: int, corner: Corner, points: list[Point]) -> list[Register]:
-        code, (op, dtype, (term,), _), vector = self.code, self.kernel.instructions[number], self.schedule.vector
+        code, vector, factors = self.code, self.schedule.vector, self.kernel.factors()
+        op, dtype, term = self.kernel.instructions[number][:3]
         identity = code.literal(identity_of(op, dtype), dtype)
         along_sum = vector in self.summed
         copies = self.schedule.tile.get(vector, 1) if vector is not None and along_sum else 1
@@ -241,17 +289,27 @@ class _Emitter:
         def combine(a: Register, b: Register) -> Register:
             return code.apply(REDUCTIONS[op], dtype, a, b)
 
+        def added(total: Register, values: list[Register]) -> Register:
+            # Left to LLVM, whether a product is rounded before it is added would depend on the code around it.
+            return code.fmuladd(*values, total) if factors else combine(total, *values)
+
+        def padded(value: Register, width: int) -> Register:
+            """The lanes beyond the end of the axis hold the identity."""
+            picks = [min(lane, width) for lane in range(lanes)]
+            return code.shuffle(code.spread(value, width), code.spread(identity, width), picks)
+
         def accumulate(inside: Corner, totals: list[Register]) -> list[Register]:
-            totals, code.contracting = list(totals), bool(self.kernel.factors())
+            totals = list(totals)
             for copy, further in enumerate(self._points(inside, self.summed)):
-                width = self._width(inside, further) if along_sum else 0
-                for place, point in enumerate(points):
-                    value = self._value(term, inside, point | further)
-                    if 0 < width < lanes:  # The lanes beyond the end of the axis hold the identity.
-                        filler = code.spread(identity, width)
-                        value = code.shuffle(code.spread(value, width), filler, [min(i, width) for i in range(lanes)])
-                    totals[place * copies + copy] = combine(totals[place * copies + copy], value)
-            code.contracting = False
+                width = self._width(inside, further) if along_sum else lanes
+                for first, point in zip(range(0, len(totals), copies), points):
+                    values = [self._value(source, inside, point | further) for source in factors or term]
+                    if masks := self._lanes_at_the_end(inside):
+                        for place, mask in enumerate(masks, first):
+                            totals[place] = code.where(mask, added(totals[place], values), totals[place])
+                    else:
+                        values = [padded(value, width) for value in values] if width < lanes else values
+                        totals[first + copy] = added(totals[first + copy], values)
             return totals
 
         totals = self._nest(self.summed, corner, starts, accumulate)
@@ -263,6 +321,18 @@ class _Emitter:
                 total = combine(*(code.shuffle(total, total, range(first, first + half)) for first in (0, half)))
             results.append(total)
         return results
+
+    def _lanes_at_the_end(self, corner: Corner) -> list[Register]:
+        """Past the last whole tile of a summed vector of given size: the lanes to which tuned code would add."""
+        vector, lanes = self.schedule.vector, self.schedule.lanes
+        if vector is None or vector not in self.summed or not isinstance(self.kernel.sizes[vector], Given):
+            return []
+        extent, step, position = corner.extents[vector], self.schedule.step(vector), corner.positions[vector]
+        if extent == step:
+            return []
+        place = (position - self.code.quotient(position, step) * step).astype(np.int32)
+        numbers = [self._lane_numbers(lanes, place.dtype) + first - place for first in range(0, step, lanes)]
+        return [(number >= 0) & (number < extent) for number in numbers]
 
     def _pack(self, corner: Corner, number: int, panel: str) -> Corner:
         """Copy what one tile reads of a factor to `panel`. Rows that lie far apart would evict each other."""
@@ -282,5 +352,5 @@ class _Emitter:
 
         self._nest(self.summed, corner, [], copy)
         operands = list(corner.operands)
-        operands[x.detail[0]] = self.code.offset(panel, x.dtype, -x.detail[1]), strides
+        operands[x.operand] = self.code.offset(panel, x.dtype, -x.offset), strides
         return corner._replace(operands=operands)

@@ -1,23 +1,24 @@
-"""A plan as something to call: its kernels compiled, its arena allocated and its steps written into a table."""
+"""A plan as something to call: its kernels compiled, and its steps written into a table."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tinygrad_de.backends import get_backend
-from tinygrad_de.compiler.cpu.emitter import emit
+from tinygrad_de.compiler.cpu import arenas
+from tinygrad_de.compiler.cpu.machine_code import COMPILING
 from tinygrad_de.compiler.cpu.pacing import Pacer
 from tinygrad_de.compiler.cpu.runtime import runtime
-from tinygrad_de.compiler.cpu.schedule import estimate, schedule
-from tinygrad_de.compiler.cpu.target import Target, load
+from tinygrad_de.compiler.cpu.schedule import estimate
+from tinygrad_de.compiler.cpu.target import Target
+from tinygrad_de.compiler.cpu.tiers import calls_for
 from tinygrad_de.compiler.expressions import Buffer, View
 from tinygrad_de.compiler.lowering import lower
 from tinygrad_de.compiler.memory import aligned_empty
@@ -30,73 +31,98 @@ from tinygrad_de.programs.program import Program
 
 _WORTH_THREADS = 150_000  # Cycles. A shorter program loses more by moving its data between cores than it gains.
 _ALWAYS_THREADS = 4_000_000
-_CACHED_KERNELS = 4096
-_COMPILING = threading.RLock()
+_CYCLES_TO_TUNE = 100_000_000  # Of general code, for each kernel: about thrice what LLVM would take.
+_TUNED_AT_ONCE = 4
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-
-if hasattr(
-    os, "register_at_fork"
-):  # A child must not inherit LLVM, and its lock, in the middle of another thread's work.
-    os.register_at_fork(
-        before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
-    )
-
-
-class Code(NamedTuple):
-    address: int
-    parts: int
-    engine: Any
-
-
-_compiled: OrderedDict[tuple[Kernel, Target, int], Code] = OrderedDict()
+_SEEN: Counter[int] = Counter()
 
 
 def plan_for(program: Program, in_place: Mapping[int, int], target: Target) -> Plan:
     return lower(program, in_place, target.vector_bytes, lambda kernel: estimate(kernel, target))
 
 
-def source_of(kernels: Sequence[Kernel], target: Target, threads: int) -> tuple[str, list[int]]:
-    """One LLVM module with the functions k0, k1, ..., and the number of parts of each."""
-    schedules = [schedule(kernel, target, threads) for kernel in kernels]
-    functions = [emit(f"k{number}", *pair) for number, pair in enumerate(zip(kernels, schedules))]
-    declarations = sorted(set().union(*[needed for _, needed in functions]))
-    return "\n".join([*declarations, *[text for text, _ in functions]]), [plan.parts for plan in schedules]
-
-
-def _compile(kernels: Iterable[Kernel], target: Target, threads: int) -> dict[Kernel, Code]:
-    found = {kernel: _compiled.pop((kernel, target, threads), None) for kernel in dict.fromkeys(kernels)}
-    missing = [kernel for kernel, code in found.items() if code is None]
-    if missing:
-        source, parts = source_of(missing, target, threads)
-        engine, _ = load(source, target)
-        for number, kernel in enumerate(missing):
-            found[kernel] = Code(engine.get_function_address(f"k{number}"), parts[number], engine)
-    codes = {kernel: code for kernel, code in found.items() if code is not None}
-    _compiled.update({(kernel, target, threads): code for kernel, code in codes.items()})
-    while len(_compiled) > _CACHED_KERNELS:
-        _compiled.popitem(last=False)
-    return codes
+def patience_for(program: Program) -> int:
+    """How many calls a program must get before it is tuned: the more, the more sizes its steps have come in."""
+    if len(_SEEN) > 4096:
+        _SEEN.clear()
+    family = hash(tuple([step.op for step in program.steps]))
+    _SEEN[family] += 1
+    return 0 if _SEEN[family] <= _TUNED_AT_ONCE else _SEEN[family] ** 2 // 8
 
 
 class Launcher:
-    """`call` and `error` are those of `Executable`. `call` keeps alive all that native code has addresses of."""
+    """`call` and `error` are those of `Executable`. `call` keeps alive all that native code has addresses of.
 
-    def __init__(self, plan: Plan, target: Target, threads: int) -> None:
+    The first `patience` calls may run general code. Tuned code takes over sooner if the calls are long.
+    """
+
+    def __init__(self, plan: Plan, target: Target, threads: int, patience: int = 0) -> None:
         cycles = plan.total(lambda kernel: estimate(kernel, target))
-        threads = threads if cycles >= _WORTH_THREADS else 1
-        launches = [step for step in plan.all_steps() if isinstance(step, Launch)]
-        with _COMPILING:
-            self._codes = _compile([launch.kernel for launch in launches], target, threads)
-            runtime()
-        self._parts, self._threads = max((code.parts for code in self._codes.values()), default=1), threads
+        self._target, self._threads = target, threads if cycles >= _WORTH_THREADS else 1
+        kernels = [step.kernel for step in plan.all_steps() if isinstance(step, Launch)]
+        self._calls = calls_for(kernels, target, self._threads, general=patience > 0)
+        with COMPILING:
+            self._runtime = runtime()
+        general = sum(call.numbers is not None for call in self._calls.values())
+        self._patience = min(patience, int(general * _CYCLES_TO_TUNE / (cycles + 1)) + 1) if general else 0
+        self._parts = max((call.parts for call in self._calls.values()), default=1)
         self._kept: list[Any] = []
         self._raised: list[BaseException] = []
         self._checks: list[tuple[ctypes.c_int64, dict[str, Any]]] = []
-        program = ctypes.c_void_p(self._words([*self._table(plan), len(plan.arguments)]))
-        self.call: Callable[[tuple[Any, ...]], int] = functools.partial(runtime().enter, program)
-        if self._parts > 1:
-            self.call = functools.partial(Pacer.call, Pacer(self._parts, program, cycles < _ALWAYS_THREADS))
-        vars(self.call)["memory"] = self._codes, self._kept
+        self._launches: list[tuple[np.ndarray, int, Kernel]] = []
+        size = plan.arena_sizes.get("cpu", 0)
+        self._borrowed = arenas.need(self, size)
+        self._steps, bases, self._starts = self._table(plan, bool(self._borrowed))
+        header = [self._steps.ctypes.data, bases, len(plan.arguments) + bool(self._borrowed)]
+        self._program = ctypes.c_void_p(self._words(header).ctypes.data)
+        self._pacer = Pacer(cycles < _ALWAYS_THREADS)
+
+    @property
+    def call(self) -> Callable[[tuple[Any, ...]], int]:
+        if self._parts > 1 or self._borrowed or self._patience:
+            return functools.partial(Launcher.run, self)
+        call = functools.partial(self._runtime.enter, self._program)
+        vars(call)["memory"] = self._calls, self._kept
+        return call
+
+    def run(self, arrays: tuple[Any, ...]) -> int:
+        """As `call`, which is quicker for a tiny program."""
+        if self._patience:
+            self._patience -= 1
+            if not self._patience:
+                self._tune()
+        threaded = self._parts > 1 and self._pacer.wants_threads()
+        if threaded:
+            self._runtime.wake_helpers(self._parts)
+        entry = self._runtime.entries[threaded] if self._parts > 1 else self._runtime.enter
+        # After a plain call Python would raise a pending Ctrl-C here, before the caller has stored the results.
+        if not self._borrowed:
+            (status,) = map(entry, (self._program,), (arrays,))
+        else:
+            key, arena = arenas.borrow(self._borrowed)
+            (status,) = map(entry, (self._program,), ((*arrays, arena),))
+            arenas.IDLE[key] = arena
+        return status  # type: ignore[no-any-return]
+
+    def _tune(self) -> None:
+        calls = calls_for(self._calls, self._target, self._threads, general=False)
+        self._kept.append(calls)
+        for words, start, kernel in self._launches:
+            words[start : start + 2] = calls[kernel].code.address, calls[kernel].parts
+            self._parts = max(self._parts, calls[kernel].parts)
+
+    def time_steps(self, arrays: tuple[Any, ...]) -> list[float]:
+        """Run once, and give the seconds of each step of the plan. Loops that run side by side count as the first."""
+        steps, header = self._steps, ctypes.cast(self._program, ctypes.POINTER(ctypes.c_int64))
+        arrays, seconds = (*arrays, arenas.borrow(self._borrowed)[1]), []
+        for start in self._starts:
+            alone = np.append(steps[start : start + steps[start + 2]] if start is not None else steps[:0], 0)
+            program = np.array([alone.ctypes.data, header[1], header[2]], np.int64)
+            self._runtime.wake_helpers(self._parts)
+            address, begun = program.ctypes.data, time.perf_counter()
+            self._runtime.entries[True](address, arrays)
+            seconds.append(time.perf_counter() - begun)
+        return seconds
 
     def error(self) -> BaseException:
         if self._raised:
@@ -105,37 +131,41 @@ class Launcher:
         index, culprit.value = culprit.value, bounds["low"]
         return range_error(index, **bounds)
 
-    def _words(self, words: Sequence[int]) -> int:
-        self._kept.append(np.array(words, np.int64))
-        return int(self._kept[-1].ctypes.data)
+    def _words(self, words: Sequence[int]) -> np.ndarray:
+        self._kept.append(array := np.array(words, np.int64))
+        return array
 
-    def _table(self, plan: Plan) -> tuple[int, int]:
-        """The addresses of a plan's steps and of its bases."""
-        self._kept.append(arena := aligned_empty((plan.arena_sizes.get("cpu", 0),), BYTE))
+    def _table(self, plan: Plan, borrowed: bool = False) -> tuple[np.ndarray, int, list[int | None]]:
+        """A plan's steps, the address of its bases, and where each step starts. A borrowed arena is the last base."""
+        self._kept.append(arena := aligned_empty((0 if borrowed else plan.arena_sizes.get("cpu", 0),), BYTE))
         slots = {buffer: slot for slot, buffer in enumerate(plan.arguments, 1)}
+        arena_slot, offsets = len(plan.arguments) + 1 if borrowed else 0, plan.offsets
 
         def place(buffer: Buffer | None, offset: int) -> tuple[int, int]:
             assert buffer is not None
-            return slots.get(buffer, plan.arena_slot), plan.offsets.get(buffer, 0) + offset * buffer.dtype.itemsize
+            return slots.get(buffer, arena_slot), offsets.get(buffer, 0) + offset * buffer.dtype.itemsize
 
         words: list[int] = []
+        starts: list[int | None] = []
         last = 0
         for step in plan.steps:
+            starts.append(None)
             if isinstance(step, Launch):
-                function, parts, _ = self._codes[step.kernel]
-                arguments = [word for argument in step.arguments for word in place(*argument)]
+                (function, _, _), parts, numbers = self._calls[step.kernel]
+                arguments = [word for argument in step.arguments for word in place(*argument)] + (numbers or [])
                 if step.kernel.instructions[-1].op == "check":
                     # The offending index goes to a word of its own, which holds a valid one until then.
                     bounds = next(x.attributes for x in step.origins if x.op.family == "check")
                     self._checks.append((culprit := ctypes.c_int64(bounds["low"]), bounds))
                     self._kept.append(culprit)
-                    operand = step.kernel.instructions[-1].detail[0]
+                    operand = step.kernel.instructions[-1].operand
                     arguments[2 * operand : 2 * operand + 2] = 0, ctypes.addressof(culprit) - arena.ctypes.data
             elif isinstance(step, Loop):
                 if not step.length or not step.bindings:
                     continue
-                function, parts = runtime().loop, 1
-                arguments = [*self._table(step.body), step.length, len(step.bindings)]
+                function, parts = self._runtime.loop, 1
+                body, bases, _ = self._table(step.body)
+                arguments = [body.ctypes.data, bases, step.length, len(step.bindings)]
                 for buffer, offset, stride in step.bindings:
                     arguments += [*place(buffer, offset), stride * buffer.dtype.itemsize]
                 if step.alongside:  # One more part of the step before.
@@ -146,9 +176,13 @@ class Launcher:
             else:
                 self._kept.append(callback := _CALLBACK(functools.partial(_call_back, step, place, self._raised)))
                 function, parts, arguments = ctypes.cast(callback, ctypes.c_void_p).value or 0, 1, []
-            last = len(words)
+            starts[-1] = last = len(words)
             words += [function, parts, 3 + len(arguments), *arguments]
-        return self._words([*words, 0]), self._words([arena.ctypes.data, *[0] * len(plan.arguments)])
+        table = self._words([*words, 0])
+        for step, start in zip(plan.steps, starts):
+            if self._patience and isinstance(step, Launch) and start is not None:
+                self._launches.append((table, start, step.kernel))
+        return table, self._words([arena.ctypes.data, *[0] * len(plan.arguments)]).ctypes.data, starts
 
 
 @functools.lru_cache(maxsize=256)

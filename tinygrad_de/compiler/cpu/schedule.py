@@ -10,6 +10,7 @@ from tinygrad_de.compiler.expressions import cost_of, extent
 from tinygrad_de.compiler.plan import Kernel
 from tinygrad_de.ops import Shape
 
+ANY_PARTS = 0
 _CYCLES_PER_THREAD = 3000  # Handing work to another core costs about a tenth of this.
 _BYTES_PER_CYCLE = 32
 _LATENCY = 8  # Independent sums that keep the multiply-add units busy.
@@ -41,8 +42,17 @@ class Schedule(NamedTuple):
 
 
 def schedule(kernel: Kernel, target: Target, threads: int) -> Schedule:
-    plan, cycles = _on_one_thread(kernel, target)
-    return _divided(kernel, plan, min(threads, int(cycles // _CYCLES_PER_THREAD)))
+    return _divided(kernel, _on_one_thread(kernel, target)[0], useful_threads(kernel, target, threads))
+
+
+def general_schedule(kernel: Kernel, target: Target) -> Schedule:
+    """For code that serves other sizes too, and learns the number of its parts at run time."""
+    plan = _on_one_thread(kernel, target)[0]
+    return _divided(kernel, plan, 2)._replace(panel=None, parts=ANY_PARTS)
+
+
+def useful_threads(kernel: Kernel, target: Target, threads: int) -> int:
+    return min(threads, int(estimate(kernel, target) // _CYCLES_PER_THREAD))
 
 
 def estimate(kernel: Kernel, target: Target) -> float:
@@ -65,8 +75,12 @@ def _on_one_thread(kernel: Kernel, target: Target) -> tuple[Schedule, float]:
         cycles += math.prod(kernel.sizes[:rank]) * (1 / lanes if whole else 2 if kernel.vector < rank else 4)
     else:
         plan, cycles = _general(kernel, lanes)
-    traffic = sum(min(extent(kernel.sizes, s), _span(kernel.sizes, s)) * dtype.itemsize for dtype, s in kernel.operands)
-    return plan, cycles + traffic / _BYTES_PER_CYCLE
+    return plan, cycles + traffic(kernel) / _BYTES_PER_CYCLE
+
+
+def traffic(kernel: Kernel) -> int:
+    """The bytes that a kernel reads and writes, each counted once."""
+    return sum(min(extent(kernel.sizes, s), _span(kernel.sizes, s)) * dtype.itemsize for dtype, s in kernel.operands)
 
 
 def _span(sizes: Shape, strides: Shape) -> int:
@@ -84,7 +98,7 @@ def _general(kernel: Kernel, lanes: int) -> tuple[Schedule, float]:
         for x, axes in zip(kernel.instructions, axes_of):
             if x.op in ("load", "store") and axis in axes:
                 shifts = x.inputs[x.op == "store" :]
-                count += kernel.operands[x.detail[0]][1][axis] != 1 or any(axis in axes_of[y] for y in shifts)
+                count += kernel.strides_of(x)[axis] != 1 or any(axis in axes_of[y] for y in shifts)
         return count
 
     def crossing(axis: int) -> int | None:
@@ -95,9 +109,7 @@ def _general(kernel: Kernel, lanes: int) -> tuple[Schedule, float]:
     def in_blocks(axis: int) -> bool:
         """Whether square blocks can be loaded and then transposed in registers."""
         other, stores = crossing(axis), [x for x in kernel.instructions if x.op == "store"]
-        light = (
-            not kernel.reduced and arithmetic < 24 and all(kernel.operands[x.detail[0]][1][axis] == 1 for x in stores)
-        )
+        light = not kernel.reduced and arithmetic < 24 and all(kernel.strides_of(x)[axis] == 1 for x in stores)
         return light and other is not None and min(sizes[other], sizes[axis]) >= lanes
 
     def cycles(axis: int | None) -> float:
@@ -128,7 +140,7 @@ def _general(kernel: Kernel, lanes: int) -> tuple[Schedule, float]:
 def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tuple[Schedule, float]:
     sizes, rank = kernel.sizes, len(kernel.sizes) - kernel.reduced
     factors = kernel.factors()
-    strides = [kernel.operands[kernel.instructions[x].detail[0]][1] for x in factors]
+    strides = [kernel.operands[kernel.instructions[x].operand][1] for x in factors]
     counts = [math.ceil(size / lanes) if axis == vector else size for axis, size in enumerate(sizes)]
 
     def cycles(tile: dict[int, int]) -> float:
@@ -139,8 +151,8 @@ def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tup
             shape = [n for _, n in choice]
             if 0 not in shape:
                 loads = [math.prod(n for axis, n in zip(tile, shape) if side[axis]) for side in strides]
-                traffic = sum(n * (0.15 if side[vector] else 0.05) for n, side in zip(loads, strides))
-                pace = max(math.prod(shape), sum(loads), _LATENCY) / 2 + traffic + 0.3
+                loading = sum(n * (0.15 if side[vector] else 0.05) for n, side in zip(loads, strides))
+                pace = max(math.prod(shape), sum(loads), _LATENCY) / 2 + loading + 0.3
                 total += math.prod(times for times, _ in choice) * pace
         # Every kind of edge tile is more code to compile.
         edges = sum(counts[axis] % n > 0 for axis, n in tile.items())
@@ -193,8 +205,8 @@ def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tup
     only_vector = all(axis == vector or not strides[outer][axis] for axis in tile)
     if vector in order[:depth] and only_vector and far_apart and reuse >= 10 and summed >= 64:
         fitting = summed * plan.step(vector) * itemsize <= _LARGEST_PANEL
-        operand = kernel.instructions[factors[outer]].detail[0]
-        fitting &= sum(x.op in ("load", "store") and x.detail[0] == operand for x in kernel.instructions) == 1
+        operand = kernel.instructions[factors[outer]].operand
+        fitting &= sum(x.op in ("load", "store") and x.operand == operand for x in kernel.instructions) == 1
         plan = plan._replace(panel=(factors[outer], depth) if fitting else None)
     return plan, cycles(tile)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tinygrad_de.compiler.cpu.launcher import Launcher
+from tinygrad_de.compiler.cpu.launcher import Launcher, patience_for
 from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.target import host
 from tinygrad_de.compiler.expressions import Buffer, View, order_of
@@ -13,17 +13,13 @@ from tinygrad_de.compiler.lowering import lower_views
 from tinygrad_de.compiler.memory import aligned_scratch
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.threads import get_num_threads
-from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.programs.program import Program
 
 
 def compile_strided(
     program: Program, examples: Sequence[np.ndarray], like: Mapping[int, int]
 ) -> Callable[..., list[np.ndarray]]:
-    """A function for arrays with the strides of `examples`. `like` maps outputs to inputs whose layout they take.
-
-    Only the bodies of its loops keep working memory between calls.
-    """
+    """A function for arrays with the strides of `examples`. `like` maps outputs to inputs whose layout they take."""
     target = host()
     views = [
         View(Buffer(x.dtype, x.size, "cpu"), 0, tuple(s // x.itemsize * (n > 1) for s, n in zip(x.strides, x.shape)))
@@ -33,19 +29,19 @@ def compile_strided(
     plan, results = lower_views(
         simplify(program)[0], views, {}, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
     )
-    launcher = Launcher(plan.with_arena_argument(), target, get_num_threads())
+    launcher = Launcher(plan, target, get_num_threads(), patience_for(program))
+    call = launcher.call
     layouts = [
         (x.shape, x.dtype, tuple(stride * x.dtype.itemsize for stride in view.strides))
         for x, view in zip(program.outputs, results)
     ]
-    layouts.append(((plan.arena_sizes.get("cpu", 0),), BYTE, (1,)))
     lock = threading.RLock()  # Loops and range checks keep their working state in the launcher.
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         outputs = [aligned_scratch(*layout) for layout in layouts]
         with lock:
-            if launcher.call((*arrays, *outputs)):
+            if call((*arrays, *outputs)):
                 raise launcher.error()
-        return outputs[:-1]
+        return outputs
 
     return run

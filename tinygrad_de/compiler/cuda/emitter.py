@@ -101,7 +101,7 @@ class _Emitter:
                 code.line(f"if ({rest} < 0 || {rest} % {step} || i{axis} >= {self.kernel.sizes[axis]}) continue;")
 
     def _view(self, x: Instruction) -> tuple[int, Shape]:
-        return x.detail if x.op == "index" else (x.detail[1], self.kernel.operands[x.detail[0]][1])
+        return x.offset, self.kernel.strides_of(x)
 
     def _offset(self, x: Instruction) -> str:
         offset, strides = self._view(x)
@@ -109,7 +109,7 @@ class _Emitter:
         return " + ".join(terms + [str(offset)] * (offset != 0 or not terms))
 
     def _element(self, x: Instruction, shifts: list[Register]) -> str:
-        return f"p{x.detail[0]}[{' + '.join([self._offset(x), *[shift.text for shift in shifts]])}]"
+        return f"p{x.operand}[{' + '.join([self._offset(x), *[shift.text for shift in shifts]])}]"
 
     def _emit(self, number: int) -> None:
         code, x = self.code, self.kernel.instructions[number]
@@ -120,11 +120,11 @@ class _Emitter:
         if x.op == "store":
             self._store(x, *inputs)
         elif x.op == "check":
-            (operand, low, high), index = x.detail, inputs[0]
+            operand, (low, high), index = x.operand, x.bounds, inputs[0]
             with code.block(f"if ({((index < low) | (index >= high)).text})"):
                 code.line(f"p{operand}[0] = 1; p{operand}[1] = {index.text};")
         elif x.op == "literal":
-            self.values[number] = code.literal(x.detail, x.dtype)
+            self.values[number] = code.literal(x.number, x.dtype)
         elif x.op == "index":
             self.values[number] = code.let(self._offset(x), INT64).astype(x.dtype)
         elif x.op == "load":
@@ -136,8 +136,8 @@ class _Emitter:
         code, element, owners = self.code, self._element(x, list(shifts)), self.mapping.owners
         if owners > 1:
             code.line(f"if ({shifts[0].text} % {owners} != t / {self.mapping.threads // owners}) continue;")
-        if x.detail[2] is not None:
-            value = code.apply(x.detail[2], x.dtype, code.let(element, x.dtype), value)
+        if x.combine is not None:
+            value = code.apply(x.combine, x.dtype, code.let(element, x.dtype), value)
         code.line(f"{element} = {value.text};")
 
     def _reduce(self, x: Instruction) -> Register:

@@ -38,7 +38,7 @@ def plan_for(program: Program, device: str, by_value: Collection[int] = ()) -> P
     for position in by_value:
         home = arguments[position]
         arguments[position] = Buffer(dtype := home.dtype, 1, BY_VALUE)
-        instructions = Instruction("load", dtype, (), (0, 0)), Instruction("store", dtype, (0,), (1, 0, None))
+        instructions = Instruction("load", dtype, (), operand=0), Instruction("store", dtype, (0,), operand=1)
         kernel = Kernel((), 0, ((dtype, ()),) * 2, instructions, frozenset(), None)
         stores.append(Launch(kernel, [(arguments[position], 0), (home, 0)], device, []))
     return in_waves([*stores, *plan.steps], arguments, device)
@@ -94,7 +94,7 @@ class _Notes:
         self._bounds = [step.attributes for step, _ in found]
         self._words, self._clean = cupy.zeros((len(checks), 2), INT64), True
         self.addresses = {
-            check.arguments[check.kernel.instructions[-1].detail[0]][0]: self._words.data.ptr + 16 * number
+            check.arguments[check.kernel.instructions[-1].operand][0]: self._words.data.ptr + 16 * number
             for number, (_, check) in enumerate(found)
         }
 

@@ -60,9 +60,9 @@ def _as_product(launch: Launch) -> list[Launch | Product] | None:
     loads = [kernel.instructions[factor] for factor in kernel.factors()]
     if not loads or math.prod(kernel.sizes) < _LARGE_PRODUCT or not free:
         return None
-    if not kernel.operands[loads[1].detail[0]][1][len(free) - 1]:  # The innermost axis should make the columns.
+    if not kernel.strides_of(loads[1])[len(free) - 1]:  # The innermost axis should make the columns.
         loads.reverse()
-    left, right = (kernel.operands[x.detail[0]][1] for x in loads)
+    left, right = (kernel.strides_of(x) for x in loads)
     batch, rows, columns = (
         [axis for axis in range(len(free)) if (bool(left[axis]), bool(right[axis])) == pattern]
         for pattern in ((True, True), (True, False), (False, True))
@@ -77,9 +77,9 @@ def _as_product(launch: Launch) -> list[Launch | Product] | None:
     layout = dense_strides(kernel.sizes[: len(free)], order) + (0,) * kernel.reduced
     stores = [x for x in kernel.instructions if x.op == "store"]
     direct = (
-        [(x.inputs, x.detail[2]) for x in stores] == [((kernel.reduction(),), None)]
+        [(x.inputs, x.combine) for x in stores] == [((kernel.reduction(),), None)]
         and _view(launch, stores[0]).strides == layout
-        and launch.arguments[stores[0].detail[0]][0].size == total.size
+        and launch.arguments[stores[0].operand][0].size == total.size
     )
     matrices = [
         _matrix(_view(launch, loads[0]), kernel.sizes, [*lead, rows, summed]),
@@ -93,8 +93,8 @@ def _as_product(launch: Launch) -> list[Launch | Product] | None:
 
 
 def _view(launch: Launch, x: Instruction) -> View:
-    buffer, offset = launch.arguments[x.detail[0]]
-    return View(buffer, offset + x.detail[1], launch.kernel.operands[x.detail[0]][1])
+    buffer, offset = launch.arguments[x.operand]
+    return View(buffer, offset + x.offset, launch.kernel.strides_of(x))
 
 
 def _matrix(view: View, sizes: Shape, groups: list[list[int]]) -> tuple[View, Shape] | None:
@@ -127,7 +127,7 @@ def _in_parts(launch: Launch) -> list[Launch] | None:
     axes = free + parts if contiguous and kernel.vector not in range(len(free)) else parts + free
     shape, dtype = tuple(axis.size for axis in axes), kernel.instructions[reduction].dtype
     partial, layout = Buffer(dtype, math.prod(shape), launch.device), dense_strides(shape)
-    store = Instruction("store", dtype, (reduction,), (len(kernel.operands), 0, None))
+    store = Instruction("store", dtype, (reduction,), operand=len(kernel.operands))
     first = _rebuilt(
         launch, [*kernel.instructions[: reduction + 1], store], axes, rests, partial, layout + (0,) * len(rests)
     )
@@ -138,7 +138,7 @@ def _in_parts(launch: Launch) -> list[Launch] | None:
 def _finishing(launch: Launch, totals: Buffer, strides: Shape, parts: Sequence[_Axis]) -> Launch:
     """The launch with its reduction's terms, or with no `parts` its result, read from `totals`."""
     kernel, reduction = launch.kernel, launch.kernel.reduction()
-    instructions = [Instruction("load", totals.dtype, (), (len(kernel.operands), 0))]
+    instructions = [Instruction("load", totals.dtype, (), operand=len(kernel.operands))]
     for number, x in enumerate(kernel.instructions):
         if number == reduction:
             instructions.append(x._replace(op=x.op if parts else "identity", inputs=(0,)))
@@ -169,12 +169,12 @@ def _rebuilt(
     numbers = {old: new for new, old in enumerate(sorted(needed))}
     used: dict[int, int] = {}
     kept = []
-    for op, dtype, inputs, detail in (instructions[number] for number in numbers):
-        if op in ("load", "store"):
-            detail = (used.setdefault(detail[0], len(used)), *detail[1:])
-        elif op == "index":
-            detail = (detail[0], moved(detail[1]))
-        kept.append(Instruction(op, dtype, tuple(numbers[source] for source in inputs), detail))
+    for x in (instructions[number] for number in numbers):
+        if x.op in ("load", "store"):
+            x = x._replace(operand=used.setdefault(x.operand, len(used)))
+        elif x.op == "index":
+            x = x._replace(strides=moved(x.strides))
+        kept.append(x._replace(inputs=tuple(numbers[source] for source in x.inputs)))
     sizes = tuple(axis.size for axis in axes)
     kernel = Kernel(sizes, len(summed), tuple(operands[old] for old in used), tuple(kept), frozenset(), None)
     return replace(launch, kernel=kernel, arguments=[arguments[old] for old in used])

@@ -58,11 +58,11 @@ def _accesses(step: Launch | Product | HostCall | Loop) -> set[tuple[Buffer, str
         return {(buffer, "write") for buffer in step.buffers()}
     kernel, found = step.kernel, set()
     results = math.prod(kernel.sizes[: len(kernel.sizes) - kernel.reduced])
-    for op, _, _, detail in kernel.instructions:
-        if op in ("load", "store", "check"):
-            buffer = step.arguments[detail[0]][0]
-            piece = op == "store" and detail[2] is None and results < buffer.size
-            found.add((buffer, "read" if op == "load" else "piece" if piece else "write"))
+    for x in kernel.instructions:
+        if x.op in ("load", "store", "check"):
+            buffer = step.arguments[x.operand][0]
+            piece = x.op == "store" and x.combine is None and results < buffer.size
+            found.add((buffer, "read" if x.op == "load" else "piece" if piece else "write"))
     return found
 
 

@@ -1,0 +1,91 @@
+"""New sizes run general code, which needs no compiler and gives the bits of tuned code. Memory stays bounded."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import tinygrad_de as td
+import tinygrad_de.nn.functional as F
+from tests.compiler.programs import random_network, run_natively
+from tinygrad_de.compiler.cpu import arenas, launcher, machine_code, tiers
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """Nothing has been compiled yet. The list grows by one for each wait for LLVM."""
+    sources, load = [], machine_code.load
+    monkeypatch.setattr(machine_code, "_CACHE", machine_code._Cache())
+    monkeypatch.setattr(launcher, "_SEEN", type(launcher._SEEN)())
+    monkeypatch.setattr(machine_code, "load", lambda source, target: sources.append(source) or load(source, target))
+    return sources
+
+
+def only_general_code(monkeypatch):
+    find = tiers.find
+    monkeypatch.setattr(tiers, "find", lambda key: None if isinstance(key[-1], int) else find(key))
+    monkeypatch.setattr(launcher, "_CYCLES_TO_TUNE", 10**15)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_general_code_gives_the_bits_of_tuned_code(seed, monkeypatch):
+    tuned = run_natively(*random_network(seed))
+    only_general_code(monkeypatch)
+    np.testing.assert_equal(run_natively(*random_network(seed), threads=3, patience=100), tuned)
+
+
+def gradients(x, weight):
+    x, weight = (td.Tensor(array, requires_grad=True) for array in (x, weight))
+    y = F.softmax(F.conv2d(x, weight, stride=2, padding=1).reshape(len(x), -1))
+    (y @ y.T).sum().backward()
+    return [y.detach(), x.grad, weight.grad]
+
+
+def test_general_code_made_for_one_size_gives_those_bits_at_others(monkeypatch):
+    random = np.random.default_rng(0)
+    cases = [[random.normal(size=(5, 6, n, 50 - n)), random.normal(size=(9, 6, 3, 3))] for n in (9, 14, 23, 38)]
+    tuned = [run_natively(gradients, arrays) for arrays in cases]
+    only_general_code(monkeypatch)
+    np.testing.assert_equal([run_natively(gradients, arrays, patience=100) for arrays in cases], tuned)
+
+
+@pytest.mark.filterwarnings("ignore:td.jit")
+def test_new_sizes_stop_waiting_for_llvm_and_one_that_stays_is_tuned(loads):
+    weight = td.randn(24, 16)
+    function = td.jit(lambda x: F.softmax(x @ weight).sum(0))
+    for rows in range(40, 50):
+        function(td.randn(rows, 24))
+    before = len(loads)
+    for rows in range(50, 60):
+        first = function(x := td.randn(rows, 24)).tolist()
+    assert len(loads) == before
+    assert all(function(x).tolist() == first for _ in range(100))
+    assert len(loads) == before + 1
+
+
+def test_general_code_names_a_bad_index(monkeypatch):
+    only_general_code(monkeypatch)
+    for rows in (7, 9):
+        with pytest.raises(IndexError, match=f"{rows} is out of range"):
+            run_natively(lambda x, i: [x[i]], [np.ones((rows, 5)), np.arange(rows + 1)], patience=100)
+
+
+def test_compiled_code_keeps_to_its_budget_and_stays_valid_while_in_use(loads, monkeypatch):
+    monkeypatch.setattr(machine_code, "BUDGET", 120_000)
+    functions = [td.jit(lambda x, n=n: (x[n:] * 2).sum()) for n in range(4)]
+    for _ in range(2):
+        assert [function(td.ones(9)).item() for function in functions] == [18, 16, 14, 12]
+        gc.collect()
+    assert 0 < len(machine_code._CACHE.modules) < len(loads)
+    assert machine_code._CACHE.size <= 120_000
+
+
+def test_programs_share_one_arena_which_goes_with_them():
+    arenas.IDLE.clear()
+    function = td.jit(lambda x: (x @ x.T @ x).sum())
+    for rows in (300, 500, 400):
+        assert function(td.ones((rows, 2))).item() == pytest.approx(4 * rows**2)
+    assert [len(arena) // 10**6 for arena in arenas.IDLE.values()] == [1]
+    del function
+    gc.collect()
+    assert not arenas.IDLE

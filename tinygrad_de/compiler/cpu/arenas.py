@@ -1,0 +1,39 @@
+"""Working memory that programs share. There is one arena for each call in progress, however many programs exist."""
+
+import weakref
+
+import numpy as np
+
+from tinygrad_de.compiler.memory import aligned_scratch
+from tinygrad_de.engine.dtypes import BYTE
+
+_LARGEST_OWN = 64 * 1024  # Borrowing takes a microsecond, which a program this small would notice.
+
+IDLE: dict[int, np.ndarray] = {}
+"""Put an arena back under its key. That takes no call, after which Python could raise a pending Ctrl-C."""
+
+
+def need(owner: object, size: int) -> int:
+    """The bytes that a program should borrow, or 0 if it should keep its own. They are freed when `owner` goes."""
+    if size <= _LARGEST_OWN:
+        return 0
+    weakref.finalize(owner, _forget, size).atexit = False
+    return size
+
+
+def _forget(size: int) -> None:
+    for key, arena in list(IDLE.items()):
+        if len(arena) == size:
+            IDLE.pop(key, None)
+
+
+def borrow(size: int) -> tuple[int, np.ndarray]:
+    try:
+        key, arena = IDLE.popitem()
+        if len(arena) >= size:
+            return key, arena
+        del arena
+    except KeyError:
+        pass
+    arena = aligned_scratch((size,), BYTE, (1,))
+    return id(arena), arena
