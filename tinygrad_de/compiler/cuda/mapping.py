@@ -45,7 +45,7 @@ class Mapping(NamedTuple):
 
 def mapping_of(kernel: Kernel) -> Mapping:
     sizes, last = kernel.sizes, kernel.instructions[-1]
-    strides = kernel.strides_of(last)
+    strides = kernel.operands[last.operand][1]
     free = range(len(sizes) - kernel.reduced)
     lines = [Line(sizes[axis], abs(strides[axis]), {axis: 1}) for axis in free if axis not in kernel.colliding]
     if not kernel.colliding:
