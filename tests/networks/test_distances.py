@@ -131,7 +131,7 @@ def test_the_cosine_with_a_zero_vector_is_zero():
         (lambda: F.poisson_nll_loss(A[:, :1], B[:, 0]), "must be equal"),
         (lambda: F.softshrink(A, -1), "at least 0"),
         (lambda: nn.CosineSimilarity(dim=1), "Write axis="),
-        (lambda: nn.ReLU(inplace=True), "Leave it out"),
+        (lambda: nn.ReLU(inplace=True), "Leave out inplace"),
         (lambda: nn.Threshold(0.1), r"Threshold: missing .*\(threshold, value\)"),
     ],
 )

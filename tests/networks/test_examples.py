@@ -78,6 +78,28 @@ def test_the_transformer_learns_a_repeating_text(example):
     assert "naïve" in Path("output/transformer_sample.txt").read_text(encoding="utf-8")
 
 
+def test_the_ctc_reader_learns_lines_of_changing_length(example):
+    x, y = noisy_templates(300, 16)
+    np.savez("digits.npz", x=x, y=y)
+    assert example("ctc", "--data", "digits.npz", "--steps", 200)[0] < 0.1
+
+
+def test_gpt2_writes_what_pytorch_writes(example):
+    gpt2, rng = importlib.import_module("gpt2"), np.random.default_rng(0)
+    config = {"n_embd": 8, "n_head": 2, "n_layer": 2, "n_positions": 16, "vocab_size": 50, "layer_norm_epsilon": 1e-5}
+    shapes = {"wte.weight": (50, 8), "wpe.weight": (16, 8), "ln_f.weight": (8,), "ln_f.bias": (8,)}
+    for block in ("h.0.", "h.1."):
+        for part, shape in zip(gpt2.NAMES, [(8,), (8, 24), (8, 8), (8,), (8, 32), (32, 8)]):
+            shapes |= {f"{block}{part}weight": shape, f"{block}{part}bias": shape[-1:]}
+    weights = {name: rng.standard_normal(shape, "float32") / len(name) ** 0.5 for name, shape in shapes.items()}
+    weights["ln_f.weight"] *= 30
+    weights["wpe.weight"] *= 10
+    expected, model = gpt2.pytorch_writer(config, weights, 16)([3, 1, 4], 12), gpt2.load(config, weights)
+    assert len(set(expected)) > 3
+    for write in (gpt2.writer(model, 16), gpt2.writer(model, 15, run=lambda function: function)):
+        assert write([3, 1, 4], 12) == write([3, 1, 4], 12) == expected
+
+
 @pytest.mark.parametrize(("frequency", "damping"), [(0.7, 0.05), (1.8, 0.1)])
 def test_the_physics_informed_network_finds_an_oscillators_constants(example, frequency, damping):
     t = np.linspace(0, 10, 40)

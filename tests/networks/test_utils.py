@@ -96,6 +96,15 @@ def test_weight_norm_keeps_the_function_and_spectral_norm_starts_near_norm_one()
     )
 
 
+def test_a_jitted_layer_can_be_normalised_and_made_plain_again():
+    layer, x = td.jit(nn.Linear(2, 2)), td.randn(2)
+    before = layer(x)
+    nn.utils.weight_norm(layer).weight_g.assign(0)
+    close(layer(x), layer.bias)
+    close(nn.utils.remove_weight_norm(layer)(x), layer.bias)
+    assert (before != layer.bias).all()
+
+
 def test_parameters_go_to_a_vector_and_back():
     source, target, x = nn.Linear(3, 2), nn.Linear(3, 2), td.randn(3)
     nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(source.parameters()), target.parameters())

@@ -8,13 +8,6 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.nn.module import Module, Parameter
 
 _SELF = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_HINTS = {
-    "dim": "Write axis=",
-    "keepdim": "Write keepdims=",
-    "inplace": "Leave it out: td.jit reuses memory by itself",
-    "size_average": "Choose with reduction=",
-    "reduce": "Choose with reduction=",
-}
 
 
 def _kept(layer: str, option: str, value: Any) -> Any:
@@ -46,8 +39,7 @@ def layer(name: str, function: Callable[..., Any], inputs: int = 1, *, first: tu
         try:
             given = options.bind(*args, **kwargs)
         except TypeError as error:
-            hint = next((_HINTS[key] for key in kwargs if key in _HINTS), f"Its options are ({', '.join(names)})")
-            raise TypeError(f"{name}: {error}. {hint}") from None
+            raise TypeError(f"{name}: {error}. Its options are ({', '.join(names)})") from None
         given.apply_defaults()
         for option, value in given.arguments.items():
             setattr(self, option, _kept(name, option, value))

@@ -3,6 +3,7 @@
 from tinygrad_de.arrays.elementwise import relu as relu
 from tinygrad_de.arrays.elementwise import sigmoid as sigmoid
 from tinygrad_de.arrays.elementwise import tanh as tanh
+from tinygrad_de.arrays.spellings import add_hints as _add_hints
 from tinygrad_de.nn.functional.activations import *  # noqa: F403
 from tinygrad_de.nn.functional.attention import *  # noqa: F403
 from tinygrad_de.nn.functional.connections import *  # noqa: F403
@@ -22,3 +23,5 @@ from tinygrad_de.nn.functional.sampling import *  # noqa: F403
 from tinygrad_de.nn.functional.sparse import *  # noqa: F403
 from tinygrad_de.nn.functional.thresholds import *  # noqa: F403
 from tinygrad_de.nn.functional.unpooling import *  # noqa: F403
+
+_add_hints(globals(), "F")

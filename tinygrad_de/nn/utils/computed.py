@@ -5,10 +5,10 @@ nothing.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tinygrad_de.engine.modes import no_grad
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.nn.containers import ModuleDict
 from tinygrad_de.nn.module import Module, Parameter
@@ -20,8 +20,8 @@ class Formula(NamedTuple):
     compute: Callable[..., Tensor]
     paths: tuple[str, ...]
 
-    def evaluate(self, module: Module, training: bool) -> Tensor:
-        return self.compute(training, *[functools.reduce(getattr, path.split("."), module) for path in self.paths])
+    def tensors(self, module: Module) -> list[Tensor]:
+        return [operator.attrgetter(path)(module) for path in self.paths]
 
 
 def parameter_of(operation: str, module: Module, name: str) -> Parameter:
@@ -39,7 +39,8 @@ def parameter_of(operation: str, module: Module, name: str) -> Parameter:
 
 def _computed(name: str) -> property:
     def get(module: Any) -> Any:
-        return module._formulas[name].evaluate(module, module.training)
+        formula = module._formulas[name]
+        return formula.compute(module.training, *formula.tensors(module))
 
     def refuse(module: Module, _: object) -> None:
         raise AttributeError(
@@ -71,6 +72,7 @@ def _use(module: Any, formulas: dict[str, Formula]) -> None:
 
 def add_formula(module: Module, name: str, compute: Callable[..., Tensor], tensors: dict[str, Tensor]) -> None:
     """Put the tensors at their paths, in which `{}` stands for `name`, and compute that attribute from them."""
+    module = getattr(module, "__wrapped__", module)  # A jitted layer's attributes are one level down.
     paths = tuple(path.format(name) for path in tensors)
     for path, tensor in zip(paths, tensors.values()):
         *parents, last = path.split(".")
@@ -95,14 +97,14 @@ def _delete(holder: Any, path: str) -> None:
 
 def remove_formula(operation: str, module: Module, name: str, kind: type) -> None:
     """Turn an attribute that a `kind` computes back into a parameter with its present value."""
+    module = getattr(module, "__wrapped__", module)
     formulas = dict(getattr(module, "_formulas", {}))
     formula = formulas.pop(name, None)
     if formula is None or not isinstance(formula.compute, kind):
         raise ValueError(f"{operation}: {type(module).__name__}.{name} has no such normalisation")
-    with no_grad():
-        value = formula.evaluate(module, False)
-    trained = functools.reduce(getattr, formula.paths[0].split("."), module).requires_grad  # type: ignore[attr-defined]
+    tensors = formula.tensors(module)
+    plain = Parameter(formula.compute(False, *tensors), tensors[0].requires_grad)
     for path in formula.paths:
         _delete(module, path)
     _use(module, formulas)
-    setattr(module, name, Parameter(value, trained))
+    setattr(module, name, plain)
