@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.linalg
+import scipy.special
 
 import tinygrad_de as td
 
@@ -290,6 +292,56 @@ def _unrolled(h, xs):
 
 row("scan", _recurrence, real(2), real(3, 2), reference=_unrolled)
 row("there and back", lambda xp, x: x.to("cpu").exp().to(x.device), real(3), reference=np.exp)
+
+# Segments.
+_IDS = np.array([2, 0, 2, 2, 1])
+
+
+def _by_segment(function):
+    return lambda x, ids: np.stack([function(x[ids == segment], axis=0) for segment in range(3)])
+
+
+row("segment_max", lambda xp, x, i: xp.segment_max(x, i, 3), real(5, 2), _IDS, reference=_by_segment(np.max))
+row("segment_mean", lambda xp, x, i: xp.segment_mean(x, i, 3), real(5, 2), _IDS, reference=_by_segment(np.mean))
+row(
+    "segment_softmax",
+    lambda xp, x, ids: xp.segment_softmax(x, ids, 3),
+    real(5, 2),
+    _IDS,
+    reference=lambda x, ids: np.exp(x) / _by_segment(np.sum)(np.exp(x), ids)[ids],
+)
+row("bincount", lambda xp, ids, w: xp.bincount(ids, w, 4).astype(w.dtype), _IDS, real(5))
+
+
+# Special functions. Loading them, and the decompositions, registers their primitives.
+def _special(name, *inputs):
+    function = getattr(td.special, name)
+    row(name, lambda xp, *xs: function(*xs), *inputs, reference=getattr(scipy.special, name))
+
+
+for _name in ("gammaln", "digamma", "erfc", "log_ndtr"):
+    _special(_name, np.array([-2.4, -0.3, 0.6, 1.3, 12.0]))
+_special("erfinv", real(5) / 2.2)
+
+# Decompositions. Squares and products remove the signs that LAPACK chooses.
+_solve_triangular = td.linalg.solve_triangular
+row(
+    "solve_triangular",
+    lambda xp, a, b: _solve_triangular(a, b, lower=True),
+    real(3, 3) + 4 * np.eye(3),
+    real(3, 2),
+    reference=lambda a, b: scipy.linalg.solve_triangular(a, b, lower=True),
+)
+row("eigh", lambda xp, a: xp.linalg.eigh(a, "L")[1] ** 2 * xp.linalg.eigh(a, "U")[0][:, None], real(2, 3, 3))
+row("eigvalsh", lambda xp, a: xp.linalg.eigvalsh(a + a.mT), real(3, 3))
+row("qr", lambda xp, a: xp.concatenate([part**2 for part in xp.linalg.qr(a)]), real(3, 2))
+row("svd", lambda xp, a: xp.vstack([part**2 for part in xp.linalg.svd(a, False)]), real(3, 2))
+row("pinv", lambda xp, a: xp.linalg.pinv(a), real(2, 3) + 3 * np.eye(2, 3))
+
+# NumPy's staples. The others are in `maths/test_staples.py`.
+named("quantile", real(2, 6), q=[0.3, 1], axis=1)
+named("convolve", real(5), real(3))
+row("interp", lambda xp, x, y: xp.interp(x, [-1.5, 0, 1], y).astype(x.dtype), real(5), real(3))
 
 DIFFERENTIABLE = [
     case for case in CASES if case.expected().dtype.kind == "f" and any(x.dtype.kind == "f" for x in case.inputs)

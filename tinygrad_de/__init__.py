@@ -1,10 +1,10 @@
 """A small automatic differentiation framework. Arrays follow NumPy, networks PyTorch, and transforms JAX."""
 
-import importlib
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import types as _types
+import typing as _typing
 
 from tinygrad_de import optim as optim
-from tinygrad_de.arrays import linalg as linalg
 from tinygrad_de.arrays import methods as _methods  # noqa: F401 (it gives Tensor its operators)
 from tinygrad_de.arrays import random as random
 from tinygrad_de.arrays.constants import *  # noqa: F403
@@ -33,26 +33,39 @@ from tinygrad_de.transforms import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-# Names that load on first use, with the module that holds each. A name that maps to itself is that module.
+# Names that load on first use, with the module that holds each. A module's own name stands for that module.
 _LAZY: dict[str, str] = {
     **dict.fromkeys(("CheckpointError", "load", "read_weights", "save"), "files"),
     **dict.fromkeys(("ExportError", "export_onnx"), "files.exporting"),
     **dict.fromkeys(("GradcheckError", "detect_anomaly", "gradcheck", "profile"), "checking"),
+    "cdist": "nn.functional",
     "distributed": "distributed",
+    "distributions": "distributions",
     "Drawing": "drawing",
     "draw": "drawing",
     "draw_network": "drawing",
+    "linalg": "arrays.linalg",
     "models": "models",
     "nn": "nn",
+    "special": "special",
     "summary": "summaries",
     **dict.fromkeys(("DataLoader", "fit", "training"), "training"),
 }
 
-if TYPE_CHECKING:  # The same names, for editors and type checkers.
+if _typing.TYPE_CHECKING:  # The same names, for editors and type checkers.
     from tinygrad_de import distributed as distributed
+    from tinygrad_de import distributions as distributions
     from tinygrad_de import models as models
     from tinygrad_de import nn as nn
+    from tinygrad_de import special as special
     from tinygrad_de import training as training
+    from tinygrad_de.arrays import linalg as linalg
+    from tinygrad_de.arrays.arranging import *  # noqa: F403
+    from tinygrad_de.arrays.missing import *  # noqa: F403
+    from tinygrad_de.arrays.numerical import *  # noqa: F403
+    from tinygrad_de.arrays.segments import *  # noqa: F403
+    from tinygrad_de.arrays.sets import *  # noqa: F403
+    from tinygrad_de.arrays.statistics import *  # noqa: F403
     from tinygrad_de.checking import GradcheckError as GradcheckError
     from tinygrad_de.checking import detect_anomaly as detect_anomaly
     from tinygrad_de.checking import gradcheck as gradcheck
@@ -66,17 +79,27 @@ if TYPE_CHECKING:  # The same names, for editors and type checkers.
     from tinygrad_de.files import save as save
     from tinygrad_de.files.exporting import ExportError as ExportError
     from tinygrad_de.files.exporting import export_onnx as export_onnx
+    from tinygrad_de.nn.functional import cdist as cdist
     from tinygrad_de.summaries import summary as summary
     from tinygrad_de.training import DataLoader as DataLoader
     from tinygrad_de.training import fit as fit
 else:
 
+    def _staples() -> dict[str, object]:
+        return _importlib.import_module("tinygrad_de.arrays.staples").FUNCTIONS
+
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
+        if name in _LAZY:
+            module = _importlib.import_module(f"tinygrad_de.{_LAZY[name]}")
+            found = module if module.__name__.endswith(f".{name}") else getattr(module, name)
+        elif not name.startswith("_") and name in _staples():
+            found = _staples()[name]
+        else:
             raise AttributeError(f"module 'tinygrad_de' has no attribute {name!r}{_HINTS.get(name, '')}")
-        module = importlib.import_module(f"tinygrad_de.{_LAZY[name]}")
-        found = globals()[name] = module if _LAZY[name] == name else getattr(module, name)
+        globals()[name] = found
         return found
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+        """The public names. Python also binds each subpackage here once it is imported, and those are left out."""
+        bound = [name for name, x in globals().items() if name[0] != "_" and not isinstance(x, _types.ModuleType)]
+        return sorted({*bound, *_LAZY, *_staples(), "__version__", "optim", "random"})

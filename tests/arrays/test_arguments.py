@@ -48,7 +48,7 @@ import tinygrad_de as td
         (lambda x: td.segment_sum(x, [0, 2], 2), IndexError, "segment_sum: id 2"),
         (lambda x: td.zeros(-1), ValueError, "zeros: sizes cannot be negative"),
         (lambda x: td.ones(2, requires_gradient=True), TypeError, "ones: unknown keyword"),
-        (lambda x: td.linalg.norm(x, 2), ValueError, "linalg.norm: no order 2"),
+        (lambda x: td.linalg.norm(x, 3), ValueError, "linalg.norm: no order 3"),
         (lambda x: td.linalg.inv(x), td.linalg.LinAlgError, "square"),
         (lambda x: td.linalg.solve(td.eye(2), x.T), ValueError, "linalg.solve"),
     ],

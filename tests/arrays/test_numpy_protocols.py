@@ -16,6 +16,8 @@ def x():
         np.linalg.norm,
         np.linalg.inv,
         np.transpose,
+        np.median,
+        np.linalg.pinv,
         lambda x: np.maximum(2.5, x),
         lambda x: np.mean(x, axis=0, keepdims=True),
         lambda x: np.clip(x, a_min=2, a_max=4),
@@ -33,11 +35,10 @@ def test_numpy_functions_give_tensors_that_carry_gradients(x, function):
 @pytest.mark.parametrize(
     "function",
     [
-        np.median,
         np.cbrt,
         np.asarray,
         np.add.reduce,
-        np.linalg.svd,
+        np.linalg.eigvals,
         lambda x: np.sum(x, where=np.eye(2) > 0),
         lambda x: np.ones((2, 2)).__iadd__(x),
         lambda x: np.copyto(np.ones((2, 2)), x),
@@ -47,6 +48,13 @@ def test_what_we_lack_runs_in_numpy_unless_a_gradient_would_be_lost(x, function)
     with pytest.raises(TypeError, match=r"gradient.*\.numpy\(\)"):
         function(x)
     np.testing.assert_equal(function(x.detach()), function(x.numpy()))
+
+
+def test_libraries_still_get_arrays_from_numpy_where_no_gradient_is_at_stake(x):
+    for function in (np.atleast_2d, np.unique, np.cov, np.linalg.pinv):
+        assert type(function(x.detach())) is np.ndarray
+    assert np.histogram(x.detach(), "auto")[0].sum() == 4
+    assert td.jit(lambda x: np.median(x))(x.detach()).item() == 2.5
 
 
 def test_questions_about_a_tensor_need_no_detach(x):

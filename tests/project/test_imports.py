@@ -22,6 +22,7 @@ LAYERS = [
     {"transforms"},
     {"jitting"},
     {"native"},
+    {"special"},
     {"nn", "optim", "distributions"},
     {"drawing"},
     {"checking"},
@@ -85,3 +86,16 @@ def test_importing_the_package_loads_only_numpy():
 def test_every_lazy_name_loads(name):
     assert name in dir(td)
     assert getattr(td, name).__name__.split(".")[-1] == name
+
+
+def test_the_namespace_holds_only_our_names():
+    assert not any(hasattr(td, name) for name in ("importlib", "typing", "TYPE_CHECKING", "np", "annotations"))
+    assert {"median", "linalg", "optim", "Tensor"} <= set(dir(td)) and not {"engine", "ops", "arrays"} & set(dir(td))
+    assert all(hasattr(td, name) for name in dir(td))
+
+
+def test_rarer_mathematics_loads_on_first_use():
+    script = "import sys, tinygrad_de; print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True)
+    loaded = {name.removeprefix("tinygrad_de.") for name in result.stdout.split()}
+    assert "arrays.shaping" in loaded and not loaded & {"arrays.staples", "arrays.linalg", "special", "distributions"}

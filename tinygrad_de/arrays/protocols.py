@@ -1,6 +1,7 @@
 """What NumPy's own functions do with a Tensor: `np.exp(t)` is `td.exp(t)`, and no gradient is dropped silently."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,6 @@ from tinygrad_de.arrays import (
     elementwise,
     indexing,
     joining,
-    linalg,
     matrices,
     padding,
     products,
@@ -29,7 +29,6 @@ from tinygrad_de.programs.trees import flatten, unflatten
 _MODULES = (conversion, creation, elementwise, indexing, joining, matrices, padding, products, reductions, shaping)
 _OURS: dict[str, Callable[..., Any]] = {
     **{name: getattr(module, name) for module in (*_MODULES, sorting, transcendental) for name in module.__all__},
-    **{f"linalg.{name}": getattr(linalg, name) for name in linalg.__all__},
     "amax": reductions.max,
     "amin": reductions.min,
     "around": elementwise.round,
@@ -37,25 +36,34 @@ _OURS: dict[str, Callable[..., Any]] = {
     "shape": lambda x: x.shape,
 }
 del _OURS["allclose"]  # Callers of NumPy's expect a plain bool.
+_ALWAYS_OURS = {*_OURS, *[f"linalg.{name}" for name in ("cholesky", "det", "inv", "norm", "slogdet", "solve")]}
+"""The other functions stand in only where NumPy's cannot do the job. Libraries call many of them, such as
+`np.atleast_1d` and `np.unique`, on whatever they are given, and count on getting arrays."""
 
 
 @functools.cache
-def _counterpart(name: str, count: int, keywords: tuple[str, ...]) -> Callable[..., Any] | None:
+def _counterpart(name: str, count: int, keywords: tuple[str, ...]) -> Any:
     """Our function of that name, if there is one that takes such arguments."""
     try:
-        inspect.signature(_OURS[name]).bind(*range(count), **dict.fromkeys(keywords))
+        if name.startswith("linalg."):
+            ours = vars(importlib.import_module("tinygrad_de.arrays.linalg"))[name.removeprefix("linalg.")]
+        else:
+            ours = _OURS.get(name) or importlib.import_module("tinygrad_de.arrays.staples").FUNCTIONS[name]
+        inspect.signature(ours).bind(*range(count), **dict.fromkeys(keywords))
     except (KeyError, TypeError):
         return None
-    return _OURS[name]
+    return ours
 
 
 def _call(name: str, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Call our counterpart, or else NumPy's function on copies of the data, provided that no gradient is lost."""
     ours = _counterpart(name, len(arguments), tuple(keywords))
-    if ours is not None:
+    if ours is not None and (name in _ALWAYS_OURS or current_mode().trace is not None):
         return ours(*arguments, **keywords)
     leaves, structure = flatten((arguments, keywords))
     tracked = current_mode().recording and any(isinstance(x, Tensor) and x.requires_grad for x in leaves)
+    if ours is not None and tracked:
+        return ours(*arguments, **keywords)
     writes = name.endswith(".at") or name in ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")
     targets = flatten(arguments[0] if writes and arguments else keywords.get("out"))[0]
     if any(isinstance(target, Tensor) for target in targets):

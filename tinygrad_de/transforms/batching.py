@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.engine.dispatch import apply, pick
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Primitive, Shape
@@ -132,6 +132,9 @@ def replay_batched(
             return result if step.recorded else apply(IDENTITY, result)
         batched.add(step)
         batch = Batch(step, values, [x in batched for x in step.inputs], size, sorted(picked.get(step, ())))
-        return RULES[step.op if step.op in RULES else step.op.family](batch)
+        result = RULES[step.op if step.op in RULES else step.op.family](batch)
+        if step.parts and isinstance(result, Tensor):  # All of its results are batched.
+            return {index: (pick(result, index), True) for index in batch.picked}
+        return result
 
     return replay(program, inputs, run), [symbol in batched for symbol in program.outputs]

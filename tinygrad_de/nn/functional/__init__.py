@@ -10,6 +10,7 @@ from tinygrad_de.nn.functional.connections import *  # noqa: F403
 from tinygrad_de.nn.functional.ctc import *  # noqa: F403
 from tinygrad_de.nn.functional.distances import *  # noqa: F403
 from tinygrad_de.nn.functional.dropouts import *  # noqa: F403
+from tinygrad_de.nn.functional.gumbel import *  # noqa: F403
 from tinygrad_de.nn.functional.likelihoods import *  # noqa: F403
 from tinygrad_de.nn.functional.local_normalization import *  # noqa: F403
 from tinygrad_de.nn.functional.losses import *  # noqa: F403

@@ -1,0 +1,178 @@
+"""`td.linalg` beyond its rows in the op table: other shapes and modes, repeated values, and failures."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import tinygrad_de as td
+from tinygrad_de.programs.trees import flatten
+
+rng = np.random.default_rng(0)
+SQUARE, TALL, WIDE = (rng.normal(size=shape) for shape in ((2, 4, 4), (5, 3), (2, 3, 4)))
+ROTATION = np.linalg.qr(SQUARE[0])[0]
+WEIGHTS = rng.normal(size=(5, 5))
+
+
+def assert_same(ours, theirs, tolerance=1e-10):
+    for found, wanted in zip(flatten(ours)[0], flatten(theirs)[0], strict=True):
+        np.testing.assert_allclose(found.numpy(), wanted, rtol=tolerance, atol=tolerance, strict=True)
+
+
+def gram(x):
+    return x @ x.mT
+
+
+CASES = {
+    "qr wide": (lambda la, a: la.qr(a), WIDE),
+    "qr r": (lambda la, a: la.qr(a, "r"), TALL),
+    "qr complete": (lambda la, a: (gram(la.qr(a, "complete").Q[:, 3:]), la.qr(a, "complete").R), TALL),
+    "svd square": (lambda la, a: la.svd(a), SQUARE),
+    "svd wide, with its null vector": (lambda la, a: la.svd(a), WIDE),
+    "svd tall, with its complement": (lambda la, a: gram(la.svd(a).U[:, 2:]), TALL),
+    "svdvals": (lambda la, a: (la.svdvals(a), la.svd(a, compute_uv=False)), WIDE),
+    "eigh": (lambda la, a: la.eigh(a + a.mT), SQUARE),
+    "pinv": (lambda la, a: la.pinv(a), TALL),
+    "pinv cut off": (lambda la, a: la.pinv(a, 0.7), TALL),
+    "pinv of low rank": (lambda la, a: la.pinv(a[:, :2] @ a[:4, 1:].T), TALL),
+    "lstsq": (lambda la, a: [la.lstsq(a[:, :2], a[:, 2])[i] for i in (0, 1, 3)], TALL),
+    "lstsq wide": (lambda la, a: la.lstsq(a.T, a[:3, :2])[0], TALL),
+    "matrix_power": (lambda la, a: [la.matrix_power(a / 2 + a.mT / 4, n) for n in (-1, 0, 1, 6)], SQUARE),
+    "cond": (lambda la, a: [la.cond(a, p) for p in (None, -2, 1, "fro", np.inf)], SQUARE),
+    "norm": (lambda la, a: [la.norm(a, order, (2, 0), True) for order in (2, -2, "nuc")], WIDE),
+    "vector and matrix norms": (lambda la, a: (la.vector_norm(a, ord=3), la.matrix_norm(a, ord=2)), WIDE),
+    "solve with shared matrices": (lambda la, a: la.solve(a[:, None], a[None, :, None, :, :2].swapaxes(0, 1)), SQUARE),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_equal_numpy_and_derivatives_pass_to_second_order(name):
+    function, a = CASES[name]
+    assert_same(function(td.linalg, td.Tensor(a)), function(np.linalg, a))
+
+    def loss(a):
+        return sum(
+            (y**2 * td.linspace(1, 2, y.size).reshape(y.shape)).sum() for y in flatten(function(td.linalg, a))[0]
+        )
+
+    direction = td.randn(a.shape, dtype="float64")
+    for scalar in (loss, lambda a: (td.grad(loss)(a) * direction).sum()):
+        slope = (scalar(a + 1e-6 * direction) - scalar(a - 1e-6 * direction)).item() / 2e-6
+        assert (td.grad(scalar)(td.Tensor(a)) * direction).sum().item() == pytest.approx(slope, rel=1e-5, abs=1e-6)
+
+
+def test_compiled_values_equal_numpy():
+    inputs = {name: td.Tensor(a) for name, (_, a) in CASES.items()}
+    found = td.jit(lambda inputs: [CASES[name][0](td.linalg, inputs[name]) for name in CASES])(inputs)
+    assert_same(found, [function(np.linalg, a) for function, a in CASES.values()])
+
+
+@pytest.mark.parametrize(("size", "columns"), [(5, ()), (131, (1,)), (131, (200,))])
+@pytest.mark.parametrize("lower", [False, True])
+def test_triangular_solves_equal_scipy(device, size, columns, lower):
+    a, b = rng.normal(size=(size, size)) / size + 2 * np.eye(size), rng.normal(size=(size, *columns))
+    triangle, right = (np.tril if lower else np.triu)(a), td.Tensor(b, device=device)
+    junk = td.Tensor(np.where(triangle == 0, np.nan, a), device=device)
+    for options in ({}, {"trans": "T", "unit_diagonal": True}):
+        wanted = scipy.linalg.solve_triangular(a, b, lower=lower, **options)
+        assert_same(td.linalg.solve_triangular(junk, right, lower=lower, **options), wanted)
+    assert_same(td.linalg.cho_solve((junk, lower), right), scipy.linalg.cho_solve((a, lower), b))
+    assert_same(td.linalg.solve(td.Tensor(triangle, device=device), right), np.linalg.solve(triangle, b))
+    triangle[(-1, -2) if not lower else (-2, -1)] = 1
+    assert_same(td.linalg.solve(td.Tensor(triangle, device=device), right), np.linalg.solve(triangle, b))
+
+
+def spectral(function):
+    def of_matrix(a):
+        values, vectors = td.linalg.eigh(a)
+        return (vectors * function(values)) @ vectors.T
+
+    return of_matrix
+
+
+def rebuilt(a, power):
+    u, s, vh = td.linalg.svd(a, full_matrices=False)
+    return (u * s**power) @ vh if power else u @ vh
+
+
+AT_TIES = {
+    "eigenvalues": lambda a: (td.linalg.eigvalsh(a) ** 3).sum() + td.linalg.eigh(a).eigenvalues.log().sum(),
+    "top eigenvector": lambda a: gram(td.linalg.eigh(a).eigenvectors[:, -1:]) * td.linalg.eigvalsh(a)[-1],
+    "eigenspace": lambda a: gram(td.linalg.eigh(a).eigenvectors[:, :3]),
+    "square root": spectral(td.sqrt),
+    "nuclear norm": lambda a: td.linalg.norm(a, "nuc"),
+    "polar factor": lambda a: rebuilt(a, 0),
+    "cubed singular values": lambda a: rebuilt(td.concatenate([a, a[:1] * 0]), 3),
+    "pinv": td.linalg.pinv,
+}
+
+
+@pytest.mark.parametrize("basis", [np.eye(4), ROTATION], ids=["exact", "rounded"])
+@pytest.mark.parametrize("name", AT_TIES)
+def test_gradients_at_repeated_values_are_right(name, basis):
+    def loss(a):
+        y = td.atleast_2d(AT_TIES[name](a))
+        return (y * WEIGHTS[: y.shape[0], : y.shape[1]]).sum()
+
+    a = td.Tensor(basis * [2, 2, 2, 5] @ basis.T)
+    slopes = [(loss(a + step) - loss(a - step)).item() / 2e-5 for step in np.eye(16).reshape(16, 4, 4) * 1e-5]
+    for gradient in (td.grad(loss)(a), td.grad(loss)(a.astype("float32"))):
+        np.testing.assert_allclose(gradient.numpy().ravel(), slopes, atol=2e-4, rtol=1e-5)
+
+
+def test_the_square_root_at_the_identity(run):
+    assert run(td.grad(lambda a: spectral(td.sqrt)(a).sum()))(td.eye(3)).tolist() == [[0.5] * 3] * 3
+
+
+def test_a_gradient_that_cannot_be_known_is_not_finite():
+    for function, a in [
+        (lambda a: td.linalg.eigh(a).eigenvectors[1, 0], td.eye(2)),
+        (lambda a: spectral(td.sqrt)(a)[0, 1], td.eye(2)),
+        (lambda a: td.linalg.svd(a).U[0, -1], td.Tensor(TALL)),
+    ]:
+        assert not td.isfinite(td.grad(function)(a)).all()
+
+
+def test_zero_singular_values_that_are_not_used_do_no_harm():
+    def best_of_rank_one(a):
+        u, s, vh = td.linalg.svd(a, full_matrices=False)
+        return (u[:, :1] * s[:1]) @ vh[:1]
+
+    assert td.gradcheck(best_of_rank_one, td.Tensor(np.eye(4, 3) * [3.0, 0, 0]))
+    assert not td.grad(lambda a: (td.linalg.svdvals(a) ** 2).sum())(td.zeros((2, 3))).any()
+
+
+def test_rank_and_condition_of_singular_matrices(run):
+    @run
+    def measures(a):
+        ranks = [td.linalg.matrix_rank(a, *options) for options in ((), (2.0,), (None, True))]
+        return *ranks, td.linalg.lstsq(a, a[0, 0]).rank, td.linalg.cond(a, 1)
+
+    found = measures(td.Tensor([[[1.0, 2.0], [2.0, 4.0]], [[1.0, 0.0], [0.0, -4.0]]]))
+    assert [x.tolist() for x in found] == [[1, 2], [1, 1], [1, 2], [1, 2], [np.inf, 4]]
+
+
+@pytest.mark.parametrize("name", ["eigh", "eigvalsh", "qr", "svd", "svdvals", "pinv"])
+def test_empty_matrices_and_those_with_nan(device, name):
+    function, a = getattr(td.linalg, name), np.stack([np.diag([1.0, 2, 3]), np.diag([1, np.inf, np.nan])])
+    for part, wanted in zip(flatten(function(td.Tensor(a, device=device)))[0], flatten(function(a[0]))[0]):
+        assert (part[0].numpy() == wanted.numpy()).all() and td.isnan(part[1]).all()
+    gradient = td.grad(lambda a: sum(part.sum() for part in flatten(function(a))[0]))
+    assert gradient(td.zeros((2, 0, 0), device=device)).shape == (2, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda a: td.linalg.solve_triangular(a * 0, a), td.linalg.LinAlgError, "singular"),
+        (lambda a: td.linalg.solve_triangular(a, a, True), ValueError, "trans must be"),
+        (lambda a: td.linalg.cho_solve(a, a), TypeError, "is a pair"),
+        (lambda a: td.linalg.eigh(a[:1]), td.linalg.LinAlgError, "eigh: expected square"),
+        (lambda a: td.linalg.svd(a[0]), td.linalg.LinAlgError, "svd: expected matrices"),
+        (lambda a: td.linalg.lstsq(a, a[:1]), ValueError, "lstsq: with a of shape"),
+        (lambda a: td.linalg.matrix_rank(a / 0), ValueError, "has no rank"),
+        (lambda a: td.linalg.cross(a, a), ValueError, "must have size 3"),
+    ],
+)
+def test_a_mistake_gets_an_error_that_names_it(run, function, error, message):
+    with pytest.raises(error, match=message):
+        run(function)(td.ones((2, 2)))

@@ -1,0 +1,223 @@
+"""Orthogonal decompositions, left to LAPACK and cuSOLVER, and what is computed from them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numpy.linalg import LinAlgError
+
+from tinygrad_de.arrays.conversion import as_float, detach
+from tinygrad_de.arrays.elementwise import absolute, isfinite, maximum
+from tinygrad_de.arrays.linalg import rules
+from tinygrad_de.arrays.linalg.solving import as_columns, square_matrices
+from tinygrad_de.arrays.matrices import tril
+from tinygrad_de.arrays.operands import require, together
+from tinygrad_de.arrays.shaping import with_shape
+from tinygrad_de.arrays.sorting import sort
+from tinygrad_de.backends import Array
+from tinygrad_de.engine.dispatch import apply, pick, promote
+from tinygrad_de.engine.modes import composite, current_mode, no_grad
+from tinygrad_de.engine.tensor import Tensor, TensorLike
+from tinygrad_de.ops import Primitive, Shape, Spec
+from tinygrad_de.ops.primitive import define
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+class LstsqResult(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
+
+
+def _lapack(name: str, shapes: Callable[..., list[Shape]], *own_rules: Any, joint_rule: Any = None) -> Primitive:
+    """The primitive for a function of `xp.linalg`, whose results for one m x n matrix have `shapes(m, n, ...)`."""
+
+    def infer(a: Spec, **options: Any) -> Any:
+        specs = [Spec(a.shape[:-2] + shape, a.dtype) for shape in shapes(*a.shape[-2:], **options)]
+        return specs if len(specs) > 1 else specs[0]
+
+    def kernel(xp: Any, a: Array, **options: Any) -> Any:
+        # On NaN or infinity LAPACK may raise, return numbers or never return. Here that matrix's results are NaN.
+        finite = xp.isfinite(a).all((-2, -1))
+        clean = bool(finite.all())
+        found = getattr(xp.linalg, name)(a if clean else xp.where(finite[..., None, None], a, 0), **options)
+        parts = tuple(found) if isinstance(found, tuple) else (found,)
+        if not clean:
+            parts = tuple(xp.where(finite[(..., *[None] * (x.ndim - finite.ndim))], x, math.nan) for x in parts)
+        return parts if len(parts) > 1 else parts[0]
+
+    return define(name, "host", kernel, infer, *own_rules, joint_rule=joint_rule)
+
+
+def _qr_shapes(m: int, n: int, mode: str) -> list[Shape]:
+    inner = m if mode == "complete" else min(m, n)
+    return [(inner, n)] if mode == "r" else [(m, inner), (inner, n)]
+
+
+def _svd_shapes(m: int, n: int, full_matrices: bool, compute_uv: bool) -> list[Shape]:
+    count = min(m, n)
+    if not compute_uv:
+        return [(count,)]
+    return [(m, m if full_matrices else count), (count,), (n if full_matrices else count, n)]
+
+
+EIGH = _lapack("eigh", lambda m, n: [(n,), (n, n)], joint_rule=rules.eigh_rule)
+EIGVALSH = _lapack("eigvalsh", lambda m, n: [(n,)])
+QR = _lapack("qr", _qr_shapes, joint_rule=rules.qr_rule)
+SVD = _lapack("svd", _svd_shapes, joint_rule=rules.svd_rule)
+PINV = _lapack("pinv", lambda m, n, rcond: [(n, m)], rules.pinv_rule)
+
+
+def _may_need_gradient(a: Tensor) -> bool:
+    """The values-only routines have no derivative: it takes the vectors. A trace may be differentiated later."""
+    mode = current_mode()
+    return mode.recording and (a.requires_grad or mode.trace is not None)
+
+
+def _matrices(a: TensorLike, operation: str) -> Tensor:
+    a = as_float(a)
+    if a.ndim < 2:
+        raise LinAlgError(f"linalg.{operation}: expected matrices, of shape (..., m, n), got {a.shape}")
+    return a
+
+
+def _symmetric(a: TensorLike, triangle: str | None, operation: str) -> Tensor:
+    a = square_matrices(a, operation)
+    if triangle is None:
+        return (a + a.mT) / 2
+    if triangle not in ("L", "U"):
+        raise ValueError(f"linalg.{operation}: UPLO must be 'L', 'U' or None, got {triangle!r}")
+    a = a if triangle == "L" else a.mT
+    return tril(a) + tril(a, -1).mT
+
+
+@composite
+def eigh(a: TensorLike, UPLO: str | None = None) -> EighResult:
+    """The eigenvalues, ascending, and the eigenvectors, as columns, of the symmetric part of `a`.
+
+    With `UPLO` "L" or "U", only that triangle is read. Each vector's sign is LAPACK's choice.
+
+    >>> eigh(Tensor([[2.0, 1.0], [1.0, 2.0]])).eigenvalues
+    Tensor([1., 3.])
+    """
+    both = apply(EIGH, _symmetric(a, UPLO, "eigh"))
+    return EighResult(pick(both, 0), pick(both, 1))
+
+
+@composite
+def eigvalsh(a: TensorLike, UPLO: str | None = None) -> Tensor:
+    """The eigenvalues of `eigh` alone."""
+    a = _symmetric(a, UPLO, "eigvalsh")
+    return pick(apply(EIGH, a), 0) if _may_need_gradient(a) else apply(EIGVALSH, a)
+
+
+@composite
+def qr(a: TensorLike, mode: str = "reduced") -> Any:
+    """(Q, R) with orthonormal columns in Q, an upper triangular R, and Q @ R = a.
+
+    Q has min(m, n) columns, or m in mode "complete". Mode "r" returns R alone. The gradient needs that many of a's
+    first columns to be independent, and raises LinAlgError if R has a 0 on its diagonal.
+    """
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"linalg.qr: mode must be 'reduced', 'complete' or 'r', got {mode!r}")
+    a = _matrices(a, "qr")
+    if mode == "r":
+        return pick(apply(QR, a, mode="reduced"), 1) if _may_need_gradient(a) else apply(QR, a, mode="r")
+    both = apply(QR, a, mode=mode)
+    return QRResult(pick(both, 0), pick(both, 1))
+
+
+@composite
+def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    """(U, S, Vh) with orthonormal columns in U and rows in Vh, and the singular values S in descending order.
+
+    U and Vh are square or, without `full_matrices`, cut to S's size, so that (U * S) @ Vh = a.
+
+    >>> svd(Tensor([[0.0, -3.0], [2.0, 0.0]])).S
+    Tensor([3., 2.])
+    """
+    if not compute_uv:
+        return svdvals(a)
+    parts = apply(SVD, _matrices(a, "svd"), full_matrices=bool(full_matrices), compute_uv=True)
+    return SVDResult(*[pick(parts, index) for index in range(3)])
+
+
+@composite
+def svdvals(x: TensorLike) -> Tensor:
+    """The singular values of `svd` alone."""
+    x = _matrices(x, "svdvals")
+    if _may_need_gradient(x):
+        return pick(apply(SVD, x, full_matrices=False, compute_uv=True), 1)
+    return apply(SVD, x, full_matrices=False, compute_uv=False)
+
+
+def _rounding_level(a: Tensor) -> float:
+    """Singular values below this fraction of the largest are rounding errors."""
+    return max(a.shape[-2:]) * rules.epsilon(a)
+
+
+@composite
+def pinv(a: TensorLike, rcond: float | None = None, *, rtol: float | None = None) -> Tensor:
+    """The pseudo-inverse. Singular values up to `rcond` (or `rtol`) times the largest count as 0.
+
+    The default is max(m, n) times the dtype's epsilon. The gradient is that among matrices of the same rank.
+    """
+    a, given = _matrices(a, "pinv"), rtol if rcond is None else rcond
+    cutoff = _rounding_level(a) if given is None or given < 0 else float(given)
+    if cutoff > _rounding_level(a) and _may_need_gradient(a):  # The primitive's rule takes what is cut off to be 0.
+        _, values, rows = svd(a, full_matrices=False)
+        kept = rows * (values > cutoff * values[..., :1])[..., None]
+        a = (a @ kept.mT) @ kept
+    return apply(PINV, a, rcond=cutoff)
+
+
+@composite
+def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> LstsqResult:
+    """The shortest x that makes a @ x - b smallest, the sum of squares left in each column, and a's rank and values.
+
+    `b` is one vector (m,) or matrices (..., m, k), and `rcond` is as for `pinv`. The residuals are always given.
+
+    >>> lstsq(Tensor([[1.0], [1.0]]), Tensor([1.0, 3.0])).solution
+    Tensor([2.])
+    """
+    a, b = together(a, b, floating=True)
+    columns = as_columns(_matrices(a, "lstsq"), b, "lstsq")
+    inverse, values = pinv(a, rcond), svdvals(a)
+    x = inverse @ columns
+    x = x + inverse @ (columns - a @ x)  # The product alone leaves a residual that grows with the condition number.
+    rank = (values > (_rounding_level(a) if rcond is None or rcond < 0 else rcond) * values[..., :1]).sum(-1)
+    residuals = ((a @ x - columns) ** 2).sum(-2)
+    return LstsqResult(with_shape(x, x.shape[:-1]) if b.ndim == 1 else x, residuals, rank, values)
+
+
+@composite
+def matrix_rank(
+    a: TensorLike, tol: "TensorLike | None" = None, hermitian: bool = False, *, rtol: "TensorLike | None" = None
+) -> Tensor:
+    """The number of singular values above `tol`, and above `rtol` times the largest. The default is that of `pinv`."""
+    a = as_float(detach(a))
+    if a.ndim < 2:
+        return a.any().astype("int64")
+    require(isfinite(a), "linalg.matrix_rank: a matrix with NaN or infinity has no rank")
+    with no_grad():
+        values = sort(absolute(eigvalsh(a)), descending=True) if hermitian else svdvals(a)
+    if rtol is None:
+        rtol = _rounding_level(a) if tol is None else 0
+    values, relative, least = promote(values, rtol, 0 if tol is None else tol)
+    return (values > maximum(relative[..., None] * values[..., :1], least[..., None])).sum(-1)

@@ -1,0 +1,69 @@
+"""Draws that need a rejection loop. NumPy makes them on the host, as a pure function of a seed from our generator."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_de.arrays.conversion import detach
+from tinygrad_de.arrays.elementwise import exp, expm1, log1p, sqrt, where
+from tinygrad_de.arrays.random import randint
+from tinygrad_de.arrays.shaping import broadcast_to
+from tinygrad_de.backends import Array, device_of, move
+from tinygrad_de.distributions.base import wide
+from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.native import MANY_STEPS, native
+from tinygrad_de.ops import Primitive, Shape
+from tinygrad_de.ops.primitive import like_first
+from tinygrad_de.special import digamma
+
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(24)
+_ORDERS = np.arange(24.0)
+_SERIES = np.array([(-1) ** n / math.factorial(n) for n in range(24)])
+_DECAY = 30
+"""The integral stops where its integrand has fallen by the exponential of this."""
+
+
+def _sampler(name: str, draw: Callable[..., Array], rule: Any = None) -> Callable[[Tensor, Shape], Tensor]:
+    """The function that gives float64 draws of a shape, from `draw(generator, parameter)`."""
+
+    def kernel(xp: Any, parameter: Array, seed: Array) -> Array:
+        values, seeds, result = move(parameter, "cpu"), move(seed, "cpu"), np.empty(parameter.shape)
+        for example in np.ndindex(seeds.shape):  # Under `vmap` each example has a seed.
+            result[example] = draw(np.random.default_rng(seeds[example]), values[example])
+        return move(result, device_of(parameter))
+
+    op = Primitive(name, "host", kernel, like_first, joint_rule=rule)
+    return lambda x, shape: apply(op, broadcast_to(wide(x), shape), randint(2**48, device=x.device))
+
+
+def _log_gamma(generator: Any, alpha: Array) -> Array:
+    """Gamma(α) is Gamma(α + 1) U^(1/α). For a small α only the logarithm of that fits a float."""
+    return np.log(generator.standard_gamma(alpha + 1)) - generator.standard_exponential(alpha.shape) / alpha
+
+
+@native(MANY_STEPS)
+def _slope(alpha: Tensor, y: Tensor) -> Tensor:
+    """How y, the logarithm of a gamma draw x, moves with α while its quantile stays fixed.
+
+    That is the integral of (u + y - ψ(α)) exp(αu - x (exp(u) - 1)) from 0 to either infinity, and we go the way in
+    which it keeps its sign. Below x = 2 it is a power series, and above a Gauss-Legendre sum.
+    """
+    nodes, weights, orders, signs = (Tensor(row, device=y.device) for row in (_NODES, _WEIGHTS, _ORDERS, _SERIES))
+    x, centred = exp(y), y - digamma(alpha)
+    up, down = _DECAY / detach(x), _DECAY / detach(alpha)
+    half = where(centred > 0, log1p(up + sqrt(2 * up)), -down - sqrt(2 * down)) / 2
+    u, inverse = half[..., None] * (nodes + 1), 1 / (alpha[..., None] + orders)
+    integrand = (u + centred[..., None]) * exp(alpha[..., None] * u - x[..., None] * expm1(u))
+    terms = signs * exp(orders * y[..., None]) * (inverse - centred[..., None]) * inverse
+    return where(x < 2, exp(x) * terms.sum(-1), half * (integrand * weights).sum(-1))
+
+
+def _log_gamma_rule(grad: Tensor, y: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
+    return [grad * _slope(inputs[0], y), None]
+
+
+log_gamma = _sampler("log_gamma", _log_gamma, _log_gamma_rule)
+poisson = _sampler("poisson", lambda generator, rate: generator.poisson(rate))
