@@ -21,7 +21,7 @@ from tinygrad_de.arrays.random import *  # noqa: F403
 from tinygrad_de.arrays.reductions import *  # noqa: F403
 from tinygrad_de.arrays.shaping import *  # noqa: F403
 from tinygrad_de.arrays.sorting import *  # noqa: F403
-from tinygrad_de.arrays.spellings import FUNCTION_HINTS as _HINTS
+from tinygrad_de.arrays.spellings import add_hints as _add_hints
 from tinygrad_de.arrays.transcendental import *  # noqa: F403
 from tinygrad_de.compiler.threads import get_num_threads as get_num_threads
 from tinygrad_de.compiler.threads import set_num_threads as set_num_threads
@@ -95,7 +95,7 @@ else:
         elif not name.startswith("_") and name in _staples():
             found = _staples()[name]
         else:
-            raise AttributeError(f"module 'tinygrad_de' has no attribute {name!r}{_HINTS.get(name, '')}")
+            raise AttributeError(f"module 'tinygrad_de' has no attribute {name!r}")
         globals()[name] = found
         return found
 
@@ -103,3 +103,8 @@ else:
         """The public names. Python also binds each subpackage here once it is imported, and those are left out."""
         bound = [name for name, x in globals().items() if name[0] != "_" and not isinstance(x, _types.ModuleType)]
         return sorted({*bound, *_LAZY, *_staples(), "__version__", "optim", "random"})
+
+
+_add_hints(globals(), "torch")
+_add_hints(vars(optim), "optim")
+_add_hints(vars(optim.lr_scheduler), "optim")

@@ -29,6 +29,7 @@ import tinygrad_de as td
         (lambda x: td.concatenate([x, x.T]), ValueError, "concatenate: shapes"),
         (lambda x: td.stack([]), ValueError, "stack: got no tensors"),
         (lambda x: td.split(x, 2, 1), ValueError, "array_split"),
+        (lambda x: td.split(x, [2, 1], 1), ValueError, r"positions, not sizes: write split\(x, \[2\]"),
         (lambda x: td.repeat(x, [1, 2], 1), ValueError, "2 counts"),
         (lambda x: td.pad(x, -1), ValueError, "pad: sizes cannot be negative"),
         (lambda x: td.pad(x, (1, 2, 3)), ValueError, "pad: pad_width"),

@@ -81,6 +81,10 @@ def _split(x: TensorLike, cuts: ShapeLike, axis: int, operation: str) -> list[Te
                 "Give a positive number of parts (array_split allows unequal ones), or a list of positions"
             )
         ends = tuple(part * (size // count) + min(part, size % count) for part in range(1, count))
+    elif sum(ends) == size and min(ends, default=0) > 0 and any(a >= b for a, b in itertools.pairwise(ends)):
+        raise ValueError(  # As positions these would give an empty part, which nobody asks for in this way.
+            f"{operation} takes positions, not sizes: write {operation}(x, {[*itertools.accumulate(ends)][:-1]}, axis)"
+        )
     return [as_view(along(x, axis, slice(*span)), x, operation) for span in itertools.pairwise((0, *ends, size))]
 
 

@@ -5,13 +5,15 @@ from typing import Any
 
 from tinygrad_de.arrays import reductions
 from tinygrad_de.arrays.arguments import Axes, as_axes
-from tinygrad_de.arrays.conversion import as_float, astype, detach
-from tinygrad_de.arrays.elementwise import isnan, maximum, minimum, sqrt, where
+from tinygrad_de.arrays.conversion import astype, detach
+from tinygrad_de.arrays.elementwise import isnan, maximum, minimum, where
 from tinygrad_de.arrays.operands import require
+from tinygrad_de.arrays.reductions import without_overflow
 from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.ops.reduction import reduced_shape
 
 __all__ = [
     "fmax", "fmin", "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmin", "nanprod",
@@ -73,37 +75,38 @@ def nanmean(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bo
     >>> nanmean(Tensor([1.0, math.nan, 2.0]))
     Tensor(1.5)
     """
-    x = as_float(x if dtype is None else astype(x, dtype))
-    return nansum(x, axis, keepdims=keepdims) / _present(x, axis, keepdims)
+    x = as_tensor(x if dtype is None else astype(x, dtype))
+    axes = as_axes(axis, x.ndim, "nanmean")
+    count = _present(x, axes, keepdims)
+    return without_overflow(lambda y: y.sum(axes, keepdims=keepdims) / count, _filled(x, 0), axes, squares=False)
 
 
-def _spread(x: TensorLike, axis: Axes, ddof: int, keepdims: bool, operation: str) -> tuple[Tensor, Tensor]:
-    """A scale, and the variance in units of its square. That keeps the squares from overflowing."""
-    x = as_float(x)
-    axes, missing = as_axes(axis, x.ndim, operation), isnan(x)
-    scale = reductions.sum(detach(x), axes, keepdims=True) + 1
-    if x.size:
-        low, high = nanmin(detach(x), axes, keepdims=True), nanmax(detach(x), axes, keepdims=True)
-        scale = where(high > low, high - low, 1)
-        x = (x - low) / scale  # Measured from one of its elements, a constant has a variance of exactly 0.
-    centred = where(missing, 0, x - nanmean(x, axes, keepdims=True))
-    degrees = reductions.sum(~missing, axes, keepdims=keepdims) - ddof
-    variance = where(degrees > 0, reductions.sum(centred * centred, axes, keepdims=keepdims) / degrees, math.nan)
-    return with_shape(scale, variance.shape), variance
+def _spread(x: TensorLike, axis: Axes, ddof: int, keepdims: bool, root: bool) -> Tensor:
+    x = as_tensor(x)
+    axes, missing = as_axes(axis, x.ndim, "nanstd" if root else "nanvar"), isnan(x)
+    count = _present(x, axes, True)
+
+    def statistic(y: Tensor) -> Tensor:
+        if y.size:  # Measured from one of its elements, a constant has a variance of exactly 0.
+            y = where(missing, 0, y - where(missing, math.inf, detach(y)).min(axes, keepdims=True))
+        centred = where(missing, 0, y - y.sum(axes, keepdims=True) / count)
+        variance = where(count > ddof, (centred * centred).sum(axes, keepdims=True) / (count - ddof), math.nan)
+        variance = with_shape(variance, reduced_shape(x.shape, axes, keepdims))
+        return reductions.root_of_squares(variance) if root else variance
+
+    return without_overflow(statistic, _filled(x, 0), axes, degree=1 if root else 2)
 
 
 @composite
 def nanvar(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """`var` of the elements that are not NaN, or NaN if there are no more than `ddof`."""
-    scale, variance = _spread(x, axis, ddof, keepdims, "nanvar")
-    return variance * scale * scale
+    return _spread(x, axis, ddof, keepdims, root=False)
 
 
 @composite
 def nanstd(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The square root of `nanvar`. Its gradient for a constant is 0."""
-    scale, variance = _spread(x, axis, ddof, keepdims, "nanstd")
-    return where(variance == 0, 0, sqrt(variance) * scale)
+    return _spread(x, axis, ddof, keepdims, root=True)
 
 
 def _unless_all_missing(result: Tensor, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:

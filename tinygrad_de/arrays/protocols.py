@@ -76,8 +76,8 @@ def _call(name: str, function: Callable[..., Any], arguments: tuple[Any, ...], k
         if not (tracked and any(np.asarray(part).dtype.kind in "fc" for part in flatten(result)[0])):
             return result
     raise TypeError(
-        f"np.{name}, called like this, has no counterpart in tinygrad_de and would drop the tensor's gradient. "
-        "Build it from td functions, or call .numpy() on the tensor if you mean to"
+        f"np.{name} would drop this tensor's gradient. Call .numpy() on it first, as for a plot, or build the "
+        "computation from td functions"
     )
 
 
