@@ -98,7 +98,7 @@ def _delete(holder: Any, path: str) -> None:
 def remove_formula(operation: str, module: Module, name: str, kind: type) -> None:
     """Turn an attribute that a `kind` computes back into a parameter with its present value."""
     module = getattr(module, "__wrapped__", module)
-    formulas = dict(getattr(module, "_formulas", {}))
+    formulas: dict[str, Formula] = dict(getattr(module, "_formulas", {}))
     formula = formulas.pop(name, None)
     if formula is None or not isinstance(formula.compute, kind):
         raise ValueError(f"{operation}: {type(module).__name__}.{name} has no such normalisation")
