@@ -84,6 +84,22 @@ def test_the_ctc_reader_learns_lines_of_changing_length(example):
     assert example("ctc", "--data", "digits.npz", "--steps", 200)[0] < 0.1
 
 
+def test_the_graph_attention_network_labels_noisy_nodes(example):
+    x, y = noisy_templates(400, 16)
+    np.savez("digits.npz", x=x + np.random.default_rng(0).normal(0, 120, x.shape), y=y)
+    assert example("graph_attention", "--data", "digits.npz", "--steps", 60)[0] > 0.95
+
+
+def test_graph_attention_equals_its_formula_on_the_adjacency_matrix(example):
+    layer, rng = importlib.import_module("graph_attention").GraphAttention(3, 1, 2).eval(), np.random.default_rng(0)
+    x, linked = rng.standard_normal((6, 3), "float32"), (rng.random((6, 6)) < 0.4) | np.eye(6, dtype=bool)
+    h = layer.project(x).numpy()
+    scores = h @ layer.receiving.numpy().T + layer.sending.numpy() @ h.T
+    weights = np.exp(np.maximum(scores, 0.2 * scores)) * linked
+    targets, sources = np.nonzero(linked)
+    np.testing.assert_allclose(layer(x, sources, targets).numpy(), weights @ h / weights.sum(1)[:, None], atol=1e-6)
+
+
 def test_gpt2_writes_what_pytorch_writes(example):
     gpt2, rng = importlib.import_module("gpt2"), np.random.default_rng(0)
     config = {"n_embd": 8, "n_head": 2, "n_layer": 2, "n_positions": 16, "vocab_size": 50, "layer_norm_epsilon": 1e-5}

@@ -210,7 +210,7 @@ X = np.zeros((4, 2, 4), "float32")
         (lambda: nn.GRU(4, 2)(X, lengths=[1.0, 2.0]), "must be an integer"),
         (lambda: nn.utils.rnn.pack_padded_sequence, "lengths=lengths"),
         (lambda: F.ctc_loss(X, [[1]] * 4, [1] * 4, [1] * 4), "Time comes first"),
-        (lambda: F.ctc_loss(X, [[1], [0]], [4, 4], [1, 1]), "are the blank"),
+        (lambda: F.ctc_loss(X, [[1], [0]], [4, 4], [1, 1]), "is the blank"),
         (lambda: F.ctc_loss(X, [[1], [4]], [4, 4], [1, 1]), "label 4"),
         (lambda: F.ctc_loss(X, [[1], [1]], [4, 5], [1, 1]), "input_lengths, the length 5"),
         (lambda: F.ctc_loss(X, [[1], [1]], [4, 4], [1, 2]), "target_lengths, the length 2"),

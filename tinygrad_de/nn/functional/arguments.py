@@ -6,11 +6,10 @@ from typing import Any, TypeAlias
 
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.indexing import checked_index
-from tinygrad_de.engine.dispatch import apply, promote
+from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.ops import Shape
-from tinygrad_de.ops.indexing import CHECK_RANGE
 
 RANKS = (1, 2, 3)
 Sizes: TypeAlias = int | Sequence[int]
@@ -69,11 +68,6 @@ def checked_lengths(operation: str, name: str, lengths: TensorLike, batch: Shape
     checked = checked_index(lengths, longest + 1, f"{operation}: in {name}, the length", negative=False)
     check_shape(operation, name, checked.shape, batch)
     return checked.to(device)
-
-
-def refuse_any(wrong: Tensor, problem: str) -> None:
-    """Raise if a flag is set, also under `jit`."""
-    apply(CHECK_RANGE, wrong.sum(), low=0, high=1, what=f"{problem}. Their number,")
 
 
 def planner(function: Any) -> Any:

@@ -11,11 +11,12 @@ from tinygrad_de.arrays.creation import arange, full
 from tinygrad_de.arrays.elementwise import maximum, minimum, where
 from tinygrad_de.arrays.indexing import checked_index, take_along_axis
 from tinygrad_de.arrays.joining import concatenate
+from tinygrad_de.arrays.operands import require
 from tinygrad_de.arrays.transcendental import logaddexp
 from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_STEPS, native
-from tinygrad_de.nn.functional.arguments import checked_lengths, floats, one_of, refuse_any
+from tinygrad_de.nn.functional.arguments import checked_lengths, floats, one_of
 from tinygrad_de.nn.functional.losses import REDUCTIONS, _reduce
 from tinygrad_de.nn.functional.padding import pad_last
 from tinygrad_de.transforms import scan
@@ -27,7 +28,7 @@ _NAME = "ctc_loss"
 
 def _rows(joined: Tensor, lengths: Tensor, steps: int) -> Tensor:
     """Targets that lie end to end, as padded rows."""
-    refuse_any(lengths.sum() != len(joined), f"{_NAME}: target_lengths do not add up to the {len(joined)} labels")
+    require(lengths.sum() == len(joined), f"{_NAME}: target_lengths do not add up to the {len(joined)} labels")
     # A trace cannot see the lengths, but no path spells more labels than it has steps.
     longest = int(lengths.max()) if current_mode().trace is None and lengths.size else len(joined)
     places = (lengths.cumsum() - lengths)[:, None] + arange(min(longest, steps), device=joined.device)
@@ -110,7 +111,7 @@ def ctc_loss(
     counted = arange(labels.shape[1], device=x.device) < minimum(counts, labels.shape[1] - 1)[:, None]
     labels = where(counted, labels, 0) if targets.size else labels.astype(counts.dtype)
     labels = checked_index(labels, classes, f"{_NAME}: label", negative=False)
-    refuse_any(counted & (labels == blank), f"{_NAME}: some labels are the blank, {blank}. Give it a class of its own")
+    require(~counted | (labels != blank), f"{_NAME}: a label is the blank, {blank}. Give it a class of its own")
     if current_mode().trace is None:  # Eager code is compiled for each shape, so make shapes repeat.
         x, labels = (
             pad_last(x, ((0, _spare(length)), (0, 0), (0, 0))),

@@ -4,10 +4,11 @@ import math
 
 from tinygrad_de.arrays.arguments import fits
 from tinygrad_de.arrays.elementwise import exp, log, where
+from tinygrad_de.arrays.operands import require
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_STEPS, native
-from tinygrad_de.nn.functional.arguments import floats, refuse_any
+from tinygrad_de.nn.functional.arguments import floats
 from tinygrad_de.nn.functional.losses import _pair, _reduce
 
 __all__ = ["gaussian_nll_loss", "poisson_nll_loss"]
@@ -37,7 +38,7 @@ def gaussian_nll_loss(
             f"{name}: var has shape {var.shape}, but must have the input's shape {x.shape}, "
             "with 1 for an axis that shares it"
         )
-    refuse_any(var < 0, f"{name}: some variances are negative. Pass the network's output through F.softplus or td.exp")
+    require(~(var < 0), f"{name}: a variance is negative. Pass the network's output through F.softplus or td.exp")
     var = where(var < eps, var - var.detach() + eps, var)
     error = x - target
     losses = (log(var) + error * error / var) / 2

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tinygrad_de.arrays.arguments import fits
 from tinygrad_de.arrays.creation import arange
 from tinygrad_de.arrays.elementwise import minimum, where
 from tinygrad_de.arrays.indexing import checked_index
+from tinygrad_de.arrays.operands import require
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional.activations import softplus
-from tinygrad_de.nn.functional.arguments import check_shape, floats, one_of, refuse_any
+from tinygrad_de.nn.functional.arguments import check_shape, floats, one_of
 from tinygrad_de.nn.functional.distances import cosine_similarity, pairwise_distance
 from tinygrad_de.nn.functional.losses import _pair, _reduce, binary_cross_entropy_with_logits
 
@@ -27,16 +29,16 @@ def _hinge(x: Tensor) -> Tensor:
 
 
 def _signs(operation: str, target: TensorLike, scores: Tensor) -> Tensor:
-    """One target for each score, or one for all, in the scores' dtype."""
+    """The target in the scores' dtype. It may be shared along an axis, but never adds scores by broadcasting."""
     target = as_tensor(target)
-    if target.size != 1 or target.ndim > scores.ndim:
+    if not fits(target.shape, scores.shape) or (target.ndim < scores.ndim and target.size != 1):
         check_shape(operation, "the target", target.shape, scores.shape)
     return target.astype(scores.dtype)
 
 
 def _alike(operation: str, target: TensorLike, scores: Tensor) -> Tensor:
     signs = _signs(operation, target, scores)
-    refuse_any(abs(signs) != 1, f"{operation}: some targets are neither 1 nor -1. For labels 1 and 0, pass 2 * y - 1")
+    require(abs(signs) == 1, f"{operation}: a target is neither 1 nor -1. For labels 1 and 0, pass 2 * y - 1")
     return signs == 1
 
 
@@ -52,8 +54,8 @@ def margin_ranking_loss(
     """
     name = "margin_ranking_loss"
     x1, x2 = floats(x1, x2)
-    if x1.size != 1 and x2.size != 1:
-        check_shape(name, "x2", x2.shape, x1.shape)
+    if x1.ndim != x2.ndim and 0 not in (x1.ndim, x2.ndim):
+        raise ValueError(f"{name}: x1 and x2 have shapes {x1.shape} and {x2.shape}, but must have equally many axes")
     lead = x1 - x2
     return _reduce(name, _hinge(margin - _signs(name, target, lead) * lead), reduction)
 
