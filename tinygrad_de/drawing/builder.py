@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_de.backends import move
-from tinygrad_de.drawing.diagram import NATIVE, Diagram, Group, Sizes, Vertex, common_box
+from tinygrad_de.drawing import settings
+from tinygrad_de.drawing.diagram import NATIVE, Diagram, Edge, Group, Sizes, Vertex, common_box
+from tinygrad_de.drawing.facts import format_numbers, has_data, keep
+from tinygrad_de.drawing.naming import find_paths
 from tinygrad_de.engine.graph import Leaf, Node
 from tinygrad_de.engine.modes import Scope
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol
-from tinygrad_de.ops import Primitive, Spec
+from tinygrad_de.nn.module import Module
+from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.contraction import CONTRACT
 from tinygrad_de.ops.loop import LOOP
 from tinygrad_de.ops.movement import LITERAL, PICK
 
-
-def _has_data(value: Any) -> bool:
-    return value is not None and not isinstance(value, Spec | Symbol | tuple)
-
-
-def format_number(number: Any) -> str:
-    return f"{number:.4g}" if isinstance(number, float) else str(number)
+_COMMUTATIVE = (
+    "add", "multiply", "chain", "maximum", "minimum", "equal", "not_equal", "bitwise_and", "bitwise_or", "bitwise_xor",
+)  # fmt: skip
+_SAME_STATISTICS = ("reshape", "transpose", "broadcast", "identity")
 
 
-def gradient_size(gradient: Any) -> Sizes | None:
-    """The root mean square of an array, if there is one."""
-    if not _has_data(gradient) or not gradient.size:
-        return None
+def set_gradient(vertex: Vertex, gradient: Any) -> None:
+    """Note a gradient's statistics and its root mean square, if there is a gradient."""
+    vertex.facts.gradient, vertex.gradient = keep(gradient), None
+    if vertex.facts.gradient is None:
+        return
     sizes = np.abs(move(gradient, "cpu"), dtype=np.float64).ravel()
     size = float(sizes[sizes.argmax()])
     if not math.isfinite(size):
@@ -39,7 +41,7 @@ def gradient_size(gradient: Any) -> Sizes | None:
     elif size:
         sizes /= size  # So that the squares neither overflow nor underflow.
         size *= math.sqrt(sizes.dot(sizes) / sizes.size)
-    return Sizes(size, size, gradient.item() if gradient.size == 1 else None)
+    vertex.gradient = Sizes(size, size, gradient.item() if gradient.size == 1 else None)
 
 
 def operation_title(op: Primitive, attributes: dict[str, Any]) -> str:
@@ -66,30 +68,60 @@ class Builder:
 
     Attributes:
         state: By the id of each parameter and buffer of the modules met so far, and of its node: its role and names.
+        calls: By the id of a scope, the settings and the operands of its call, if they are known.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, calls: Mapping[int, tuple[str, tuple[int, ...]]] | None = None) -> None:
         self.vertices: list[Vertex] = []
         self.state: dict[int, tuple[str, list[str]]] = {}
+        self.calls = calls or {}
         self._module_names: dict[int, str] = {}
+        self._variables: Mapping[str, Any] = {}
         self._groups: dict[tuple[int, Group | None, bool], tuple[Scope, Group | None]] = {}
-        self._leaves: list[tuple[Vertex, tuple[object, ...]]] = []
+        self._leaves: list[tuple[Vertex, Node | None, Tensor | None]] = []
         self._loop_results: dict[Vertex, list[Vertex]] = {}
         self._dtype_names: dict[Any, str] = {}
+        self._module_settings: dict[int, str] = {}
 
-    def meet(self, module: Any) -> str:
+    def meet(self, module: Any, prefix: str = "") -> str:
         """A module's path. The first module that is met names everything inside it."""
         if id(module) not in self._module_names:
             found: dict[int, tuple[str, list[str]]] = {}
-            parameters = module.named_parameters(remove_duplicate=False)
-            for role, tensors in (("parameter", parameters), ("buffer", module.named_buffers())):
+            parameters = module.named_parameters(prefix, remove_duplicate=False)
+            for role, tensors in (("parameter", parameters), ("buffer", module.named_buffers(prefix))):
                 for name, tensor in tensors:
                     found.setdefault(id(tensor), (role, []))[1].append(name)
                     if tensor._node is not None:
                         found[id(tensor._node)] = found[id(tensor)]
-            self.state = found | self.state
-            self._module_names = {id(inner): name for name, inner in module.named_modules()} | self._module_names
+            for identity, entry in found.items():
+                self.state.setdefault(identity, entry)
+            for name, inner in module.named_modules(prefix):
+                self._module_names.setdefault(id(inner), name)
         return self._module_names[id(module)]
+
+    def name_models(self, scopes: Iterable[Scope | None], variables: Mapping[str, Any]) -> None:
+        """Meet the outermost modules of `scopes` under the names of the user's variables.
+
+        The parameters of a single model keep the names that `named_parameters` gives them. Several get a prefix each.
+        """
+        self._variables = variables
+        roots, inside = [], set(self._module_names)
+        for scope in {id(scope): scope for scope in scopes}.values():
+            for _, kind, module in _chain(scope):
+                if kind == "module" and id(module) not in inside:
+                    roots.append(module)
+                    inside.update(map(id, module.modules()))
+        paths = find_paths(roots, variables) if roots else []
+        models = [(root, path) for root, path in zip(roots, paths) if path or next(root.parameters(), None) is not None]
+        holders = [path.holder if path and isinstance(path.holder, Module) else root for root, path in models]
+        is_single = len(set(map(id, holders))) == 1 and not self._module_names
+        for number, ((root, path), holder) in enumerate(zip(models, holders), 1):
+            if path is None:
+                self.meet(root, "" if is_single else f"{type(root).__name__}#{number}")
+            else:
+                name = path.variable if holder is path.holder else path.variable + path.rest
+                self.meet(holder, "" if is_single else name)
+                self._module_names[id(holder)] = name
 
     def group(self, scope: Scope | None, base: Group | None = None, backward: bool = False) -> Group | None:
         """The box of a scope, inside `base`. The boxes of a backward pass mirror those of the forward pass."""
@@ -98,40 +130,48 @@ class Builder:
         known = self._groups.get((id(scope), base, backward))
         if known is None:
             outer, kind, subject = scope
-            suffix = " backward" * backward
+            suffix = " backward" if backward else ""
             if kind == "backward":
                 parent = self.group(subject.scope, base, backward=True)
                 group = Group(
                     parent, "composite", f"{operation_title(subject.op, subject.attributes)} backward{suffix}"
                 )
-            elif kind == "module":
-                parent = self.group(outer, base, backward)
-                group = Group(parent, kind, type(subject).__name__ + suffix, self.meet(subject), subject)
             else:
-                group = Group(self.group(outer, base, backward), kind, f"{subject}{suffix}")
+                group = Group(self.group(outer, base, backward), kind, "")
+                if not backward:
+                    group.settings, group.operands = self.calls.get(id(scope), ("", ()))
+                if kind == "module":
+                    if id(subject) not in self._module_settings:
+                        self._module_settings[id(subject)] = settings.of_module(subject)
+                    group.name, group.subject = self.meet(subject), subject
+                    group.settings, subject = self._module_settings[id(subject)], type(subject).__name__
+                group.title = f"{subject}{suffix}"
             known = self._groups[id(scope), base, backward] = (scope, group)  # The scope is held to keep its id unique.
         return known[1]
 
     def _add(self, role: str, title: str, value: Any) -> Vertex:
-        vertex = Vertex(role, title)
+        vertex = Vertex(role, title, serial=len(self.vertices))
         if type(value) is not tuple and not getattr(value, "parts", ()):
             vertex.shape = value.shape
             if value.dtype not in self._dtype_names:
                 self._dtype_names[value.dtype] = value.dtype.name  # NumPy works this out anew each time, slowly.
             vertex.dtype = self._dtype_names[value.dtype]
-            if _has_data(value) and value.size == 1:
-                vertex.value = format_number(value.item())
+            if has_data(value) and value.size == 1:
+                vertex.value = format_numbers(value.item())
         self.vertices.append(vertex)
         return vertex
 
     def leaf(self, value: Any, node: Node | None = None, owner: Tensor | None = None) -> Vertex:
         """A value from outside. `finish` finds out whether it belongs to a module."""
         vertex = self._add("constant", "", value)
+        vertex.facts.values = keep(value)
         if node is not None:
             vertex.role = "variable" if node.tracked else "input"
             vertex.name, vertex.tracked = node.name or "", node.tracked
-            vertex.gradient = gradient_size(node._value) if type(node) is Leaf else None
-        self._leaves.append((vertex, (node, owner)))
+            set_gradient(vertex, node._value if type(node) is Leaf else None)
+        elif vertex.value:
+            vertex.varying = (value.item(),)
+        self._leaves.append((vertex, node, owner))
         return vertex
 
     def operation(
@@ -146,28 +186,39 @@ class Builder:
         """The result of one primitive."""
         if op is LITERAL:
             vertex = self.leaf(result)
-            vertex.value = format_number(attributes["value"])
+            vertex.value, vertex.varying = format_numbers(attributes["value"]), (attributes["value"],)
             return vertex
         title, group = operation_title(op, attributes), self.group(scope, base)
         if op.family == "attach":  # A function with a rule of its own: what it computes inside is not in the graph.
             inputs = inputs[attributes["count"] :]
         if op is LOOP:
             results = self._loop(attributes, inputs, scope, group)
-            self._loop_results[handle := Vertex("operation")] = results
+            self._loop_results[handle := self._add("operation", title, ())] = results
             return handle
         if op is PICK and inputs[0] in self._loop_results:
             inputs = [self._loop_results[inputs[0]][attributes["index"]]]
             title = "last step" if inputs[0].shape == result.shape else "all steps"
         vertex = self._add("operation", title, result)
-        vertex.inputs, vertex.group = inputs, group
+        is_ordered = len(inputs) > 1 and op.name not in _COMMUTATIVE
+        vertex.edges = [Edge(source, str(slot) if is_ordered else "") for slot, source in enumerate(inputs, 1)]
+        vertex.group, vertex.key = group, settings.key_of(op, attributes)
+        if attributes:
+            vertex.settings = settings.of_primitive(op, attributes, inputs[0].shape if inputs else None)
+            vertex.varying = attributes.get("starts", ())
+        if op.name in _SAME_STATISTICS and inputs and not isinstance(inputs[0].facts.values, np.ndarray):
+            vertex.facts.values = inputs[0].facts.values
+        elif op.name != "windows":  # They hold each element many times, and summarizing them would copy it so often.
+            vertex.facts.values = keep(result)
         if op.family == "heavy":
-            vertex.title, vertex.notes = NATIVE, ["draw the function to open it"]
+            vertex.title, vertex.notes = NATIVE, ("draw the function to open it",)
         vertex.tracked = any(source.tracked for source in inputs) and vertex.dtype[:1] in ("f", "")
         return vertex
 
     def step(self, step: Symbol, inputs: list[Vertex], scope: Scope | None, base: Group | None) -> Vertex:
         """The result of one step of a program."""
-        return self.operation(step.op, step.attributes, inputs, step, scope, base)
+        vertex = self.operation(step.op, step.attributes, inputs, step, scope, base)
+        vertex.facts.site = step.site
+        return vertex
 
     def _loop(
         self, attributes: dict[str, Any], inputs: Sequence[Vertex], scope: Scope | None, group: Group | None
@@ -187,17 +238,22 @@ class Builder:
         finals = [values[symbol] for symbol in body.outputs[:carried]]
         previous = dict(zip(body.inputs, finals))
         for step in body.steps:
-            values[step].carried += [previous[x] for x in step.inputs if x in previous]
+            edges = values[step].edges
+            operands = zip(step.inputs[len(step.inputs) - len(edges) :], edges)
+            edges += [Edge(previous[x], edge.slot, lag=1) for x, edge in operands if x in previous]
         return finals + finals + [values[step] for step in body.steps]
 
     def finish(self, outputs: Sequence[Vertex], title: str = "") -> Diagram:
         """The diagram of what `outputs` depend on."""
-        for vertex, identities in self._leaves:
+        for vertex, *identities in self._leaves:
             for identity in identities:
                 if identity is not None and id(identity) in self.state:
                     vertex.role, names = self.state[id(identity)]
                     vertex.name = vertex.name or names[0]
-                    vertex.notes = [f"also {name}" for name in names[1:4]]
+                    vertex.notes = tuple(f"also {name}" for name in names[1:4])
+        unnamed = {vertex: node for vertex, node, _ in self._leaves if node is not None and not vertex.name}
+        for vertex, path in zip(unnamed, find_paths(list(unnamed.values()), self._variables) if unnamed else ()):
+            vertex.name = path.variable + path.rest if path else ""
         diagram = Diagram(self.vertices, list(outputs), title)
         diagram.prune()
         return diagram

@@ -7,50 +7,73 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
-from tinygrad_de.drawing.diagram import NATIVE, Diagram, Group, Vertex, heading, path_of
+from tinygrad_de.drawing.diagram import NATIVE, STATE_ROLES, Diagram, Edge, Group, Vertex, heading, path_of, span
+from tinygrad_de.drawing.facts import statistics
+from tinygrad_de.drawing.settings import describe_slice
 
 _REARRANGEMENTS = ("slice", "reshape", "transpose", "broadcast")
 _LISTED_OPERATIONS, _LINE_WIDTH = 3, 52
 
 
+def named_boxes(diagram: Diagram, names: Collection[str], strict: bool = True) -> set[Group]:
+    """The boxes with these names or titles, and those around them."""
+    groups = diagram.boxes()
+    known = {label for group in groups for label in (group.name, group.title)} - {""}
+    if strict and (unknown := set(names) - known):
+        raise ValueError(
+            f"draw: expand= names {sorted(unknown)}, which this graph lacks. It has {', '.join(sorted(known)[:40])}"
+        )
+    return {outer for group in groups if group.name in names or group.title in names for outer in group.path}
+
+
+def module_level(group: Group) -> int:
+    return sum(outer.kind == "module" for outer in group.path[:-1])
+
+
+def library_layers(diagram: Diagram) -> set[Group]:
+    """The calls of built-in layers inside a model. Containers such as Sequential are none."""
+    modules = [group for group in diagram.boxes() if group.kind == "module"]
+    parents = {outer for group in modules for outer in group.path[:-1]}
+
+    def is_layer(group: Group) -> bool:
+        module: Any = group.subject
+        if not (module_level(group) and type(module).__module__.startswith("tinygrad_de.")):
+            return False
+        return group not in parents or any(True for _ in module.parameters(recurse=False))
+
+    return set(filter(is_layer, modules))
+
+
 def collapse(diagram: Diagram, depth: int | None, expand: bool | Collection[str]) -> None:
     """Close composites, the library's layers, and the modules deeper than `depth`, but not what `expand` names."""
-    groups = diagram.boxes()
-    if isinstance(expand, bool):
-        named, opened = set(), groups if expand else set()
-    else:
-        known = {label for group in groups for label in (group.name, group.title)} - {""}
-        if unknown := set(expand) - known:
-            raise ValueError(
-                f"draw: expand= names {sorted(unknown)}, which this graph lacks. It has {', '.join(sorted(known)[:40])}"
-            )
-        named = {outer for group in groups if group.name in expand or group.title in expand for outer in group.path}
-        opened = named
+    named = set() if isinstance(expand, bool) else named_boxes(diagram, expand)
+    opened = {box for box in diagram.boxes() if box.path[0].kind != "update"} if expand is True else named
     opened = opened | {group for vertex in diagram.vertices if vertex.mark for group in path_of(vertex.group)}
-    _fold(diagram, lambda group: group.kind == "composite" and group not in opened)
+    layers = library_layers(diagram)
+    parents = {outer for group in diagram.boxes() if group.kind == "module" for outer in group.path[:-1]}
+    fold(diagram, lambda group: group.kind in ("composite", "update") and group not in opened)
 
     sizes: Counter[Group] = Counter()
     for inner, count in Counter(vertex.group for vertex in diagram.vertices).items():
         sizes.update(dict.fromkeys(path_of(inner), count))
-    parents = {outer for group in groups if group.kind == "module" for outer in group.path[:-1]}
 
     def is_closed(group: Group) -> bool:
         if group.kind != "module" or group in named:
             return group.kind == "kernel" and group not in opened
-        level = sum(outer.kind == "module" for outer in group.path[:-1])
-        if depth is not None and level >= depth:
+        if depth is not None and module_level(group) >= depth:
             return True
-        if group in opened:
-            return False
-        module: Any = group.subject
-        if level and type(module).__module__.startswith("tinygrad_de."):
-            return group not in parents or any(True for _ in module.parameters(recurse=False))
-        return sizes[group] == 1 and group not in parents
+        return group not in opened and (group in layers or (sizes[group] == 1 and group not in parents))
 
-    _fold(diagram, is_closed)
+    fold(diagram, is_closed)
+    tidy(diagram)
+
+
+def tidy(diagram: Diagram) -> None:
+    """Join the steps that a user thinks of as one."""
     if any(vertex.title == "pick" for vertex in diagram.vertices):
         _join_picks(diagram)
     _join_rearrangements(diagram)
+    _move_slices_to_users(diagram)
 
 
 def _join_picks(diagram: Diagram) -> None:
@@ -63,7 +86,7 @@ def _join_picks(diagram: Diagram) -> None:
             and (source := vertex.inputs[0]).shape is None
             and len(users[source]) == 1
         ):
-            vertex.title, vertex.inputs = source.title, source.inputs
+            vertex.title, vertex.edges, vertex.key = source.title, source.edges, (source.key, vertex.key)
             vertex.mark, vertex.notes = vertex.mark or source.mark, source.notes
     diagram.prune()
 
@@ -74,11 +97,26 @@ def _join_rearrangements(diagram: Diagram) -> None:
     for vertex in filter(_rearranges, diagram.vertices):
         source = vertex.inputs[0]
         is_plain = source.group is vertex.group and not (source.name or source.mark or source in outputs)
-        if is_plain and _rearranges(source) and (len(users[source]) == 1 or source.title == vertex.title == "slice"):
+        if is_plain and source.title == vertex.title == "slice" and len(source.edges) == 1:
+            _compose_slices(source, vertex)
+        elif is_plain and _rearranges(source) and len(users[source]) == 1:
             vertex.title = ", ".join(dict.fromkeys([*source.title.split(", "), vertex.title]))
-            vertex.inputs, vertex.carried = source.inputs, source.carried + vertex.carried
+            vertex.settings = " ".join(filter(None, (source.settings, vertex.settings)))
+            vertex.key, vertex.varying = (source.key, vertex.key), source.varying + vertex.varying
+            vertex.edges = source.edges + vertex.edges[1:]
     diagram.prune()
-    # A slice moves down to its user. Rows that were cut from a sequence all at once then join their steps.
+
+
+def _compose_slices(first: Any, second: Any) -> None:
+    """A slice's `varying` holds its starts, and its key ends with its steps."""
+    starts = tuple([a + b * step for a, b, step in zip(first.varying, second.varying, first.key[-1])])
+    steps = tuple([a * b for a, b in zip(first.key[-1], second.key[-1])])
+    second.edges, second.varying, second.key = first.edges + second.edges[1:], starts, ("slice", steps)
+    second.settings = describe_slice(starts, steps, second.shape, first.inputs[0].shape)
+
+
+def _move_slices_to_users(diagram: Diagram) -> None:
+    """Rows that were cut from a sequence all at once then join their steps."""
     users, places = diagram.users(), {vertex: float(place) for place, vertex in enumerate(diagram.vertices)}
     starts = {box: places[vertex] for vertex in reversed(diagram.vertices) for box in path_of(vertex.group)}
     for vertex in filter(_rearranges, diagram.vertices):
@@ -90,10 +128,10 @@ def _join_rearrangements(diagram: Diagram) -> None:
 
 
 def _rearranges(vertex: Vertex) -> bool:
-    return vertex.role == "operation" and len(vertex.inputs) == 1 and vertex.title.partition(", ")[0] in _REARRANGEMENTS
+    return vertex.role == "operation" and vertex.title.partition(", ")[0] in _REARRANGEMENTS and len(vertex.inputs) == 1
 
 
-def _fold(diagram: Diagram, is_closed: Callable[[Group], bool]) -> None:
+def fold(diagram: Diagram, is_closed: Callable[[Group], bool]) -> None:
     outermost: dict[Group | None, Group | None] = {}
     members: dict[Group, list[Vertex]] = {}
     for vertex in diagram.vertices:
@@ -103,44 +141,105 @@ def _fold(diagram: Diagram, is_closed: Callable[[Group], bool]) -> None:
             members.setdefault(group, []).append(vertex)
     if not members:
         return
-    users = diagram.users()
-    last = {inside[-1]: _close(group, inside, users) for group, inside in members.items()}
+    users, outputs = diagram.users(), set(diagram.outputs)
+    last = {inside[-1]: _close(group, inside, users, outputs) for group, inside in members.items()}
     successors = {vertex: last[inside[-1]] for inside in members.values() for vertex in inside}
     diagram.vertices = [last.get(v, v) for v in diagram.vertices if v in last or v not in successors]
-    diagram.redirect(successors)
+    diagram.outputs = [successors.get(output, output) for output in diagram.outputs]
+    for vertex in diagram.vertices:
+        vertex.redirect(successors)
     for vertex in last.values():
-        vertex.inputs, vertex.carried = list(dict.fromkeys(vertex.inputs)), list(dict.fromkeys(vertex.carried))
+        vertex.edges = list(dict.fromkeys(vertex.edges))
     diagram.prune()
 
 
-def _close(group: Group, members: list[Vertex], users: dict[Vertex, list[Vertex]]) -> Vertex:
+def _close(group: Group, members: list[Vertex], users: dict[Vertex, list[Vertex]], outputs: set[Vertex]) -> Vertex:
     """The one vertex that stands for a box. It shows the box's last result."""
-    result, inside = members[-1], set(members)
-    inputs = [source for vertex in members for source in vertex.inputs if source not in inside]
-    carried = [
-        source
-        for vertex in members
-        for source in vertex.carried
-        if source not in inside or not any(box.kind == "repeat" for box in path_of(vertex.group)[len(group.path) :])
-    ]
-    # Constants that only this box uses are taken to be its own, such as a mask or an epsilon.
-    unnamed = [x for x in inputs if x.role == "constant" and not x.name and x.title != "data"]
-    own = {x for x in unnamed if not x.shape or inside.issuperset(users[x])}
-    inputs = [source for source in inputs if source not in own]
-    data = {x: None for vertex in members for x in vertex.inputs if x in own and x.shape and _is_data(x, vertex)}
-    if data:
-        inputs.insert(0, _as_data(list(data), result))
+    result, places = members[-1], {vertex: place for place, vertex in enumerate(members)}
     closed = Vertex(
         "operation", group.title, result.name, result.shape, result.dtype, result.value, result.gradient,
-        any(vertex.tracked for vertex in members), group.parent, inputs, carried,
+        any(vertex.tracked for vertex in members), group.parent, serial=result.serial, subject=group.subject,
     )  # fmt: skip
-    closed.mark = next((vertex.mark for vertex in members if vertex.mark), "")
-    if group.kind != "composite":
-        closed.role, closed.title = group.kind, heading(group)
+    edges, data, key = [], dict[Vertex, None](), []
+    for vertex in members:
+        key.append((vertex.key, *[(places.get(edge.source), edge.lag) for edge in vertex.edges]))
+        closed.varying += vertex.varying
+        closed.mark = closed.mark or vertex.mark
+        if vertex in outputs and vertex.name and vertex is not result:
+            closed.name = ", ".join(filter(None, (vertex.name, closed.name)))
+        for edge in vertex.edges:
+            source = edge.source
+            if source in places:
+                if edge.lag and not any(box.kind == "repeat" for box in path_of(vertex.group)[len(group.path) :]):
+                    edges.append(edge)
+            elif source.role != "constant" or source.name or source.title == "data":
+                edges.append(edge)
+            elif not source.shape:  # Constants that only this box uses are its own, such as an epsilon or a mask.
+                closed.varying += source.varying
+            elif not all(user in places for user in users[source]):
+                edges.append(edge)
+            elif _is_data(source, vertex):
+                data[source] = None
+    slots = _slots(group, members, [edge.source for edge in edges])
+    closed.edges = [Edge(edge.source, slots.get(edge.source, ""), edge.lag, edge.note) for edge in edges]
+    if slots:
+        closed.edges.sort(key=lambda edge: int(edge.slot.split(",")[0] or len(edges) + len(group.operands)))
+    if data:
+        closed.edges.insert(0, Edge(_as_data(list(data), result)))
+    closed.key, closed.settings = tuple(key), group.settings or _settings(group, members)
+    if group.kind == "update":
+        _as_update(closed)
+    elif group.kind != "composite":
+        closed.role, closed.title = "kernel" if group.kind == "kernel" else "module", heading(group)
         closed.notes = _summarize(members, group.kind)
+    if group.kind == "part":
+        closed.gradient = span(vertex.gradient for vertex in members)
     if group.kind == "kernel":
         closed.name, closed.shape, closed.dtype = "", None, ""
     return closed
+
+
+def _as_update(closed: Vertex) -> None:
+    """It reads every parameter and most values of the forward pass. Only the latest of those gets an edge."""
+    computed = [edge for edge in closed.edges if not edge.source.is_leaf]
+    closed.edges = [Edge(max(computed, key=lambda edge: edge.source.serial).source)] if computed else []
+    closed.role, closed.shape, closed.dtype, closed.value, closed.name, closed.varying = "update", None, "", "", "", ()
+
+
+def _slots(group: Group, members: list[Vertex], sources: list[Vertex]) -> dict[Vertex, str]:
+    """Which operand each source is: as in the call if that is known, or else as in the one step that combines them."""
+    signals = [source for source in dict.fromkeys(sources) if source.role not in STATE_ROLES]
+    if len(signals) < 2 or group.kind not in ("module", "composite"):
+        return {}
+    if all(source.serial in group.operands for source in signals):
+        numbered = list(enumerate(group.operands, 1))
+        return {x: ",".join(str(slot) for slot, serial in numbered if serial == x.serial) for x in signals}
+    inside = set(members)
+    for vertex in members:
+        slots = {}
+        for source, slot, _, _ in vertex.edges:
+            while source in inside and len(source.inputs) == 1:
+                source = source.inputs[0]
+            slots[source] = slot
+        if all(slots.get(source) for source in signals):
+            return {source: slots[source] for source in signals}
+    return {}
+
+
+def _settings(group: Group, members: list[Vertex]) -> str:
+    """A tensor's graph does not know how a function was called, so its settings are read off its steps."""
+    if group.kind == "module":
+        return members[0].settings if len(members) == 1 and not group.title.endswith(" backward") else ""
+    if group.kind != "composite" or group.operands:
+        return ""
+    if group.title.startswith("dropout"):
+        masks = [x.facts.values for vertex in members for x in vertex.inputs if x.role == "constant" and x.shape]
+        scale = statistics(masks[0]).high if masks and masks[0] is not None else 0
+        return f"p={1 - 1 / scale:.3g}" if scale > 1 else ""
+    for start in ("window=", "axis="):
+        if found := {vertex.settings for vertex in members if vertex.settings.startswith(start)}:
+            return found.pop() if len(found) == 1 and not group.title.endswith((" backward", "_loss")) else ""
+    return ""
 
 
 def _is_data(constant: Vertex, user: Vertex) -> bool:
@@ -154,24 +253,23 @@ def _is_data(constant: Vertex, user: Vertex) -> bool:
 def _as_data(constants: list[Vertex], result: Vertex) -> Vertex:
     """The data that a first layer gets. A graph of gradients holds only some form of it, such as its windows."""
     data = constants[0]
-    data.title = "data"
+    data.name, data.title = ("random", "") if data.title == "random" else ("", "data")
     if len(constants) > 1 or len(data.shape or ()) > len(result.shape or ()):
         data.shape, data.dtype = None, ""
     return data
 
 
-def _summarize(members: list[Vertex], kind: str) -> list[str]:
-    counts = Counter(vertex.title for vertex in members)
-    if kind == "module":
-        return [", ".join(counts) if len(counts) <= _LISTED_OPERATIONS else f"{len(members)} operations"]
+def _summarize(members: list[Vertex], kind: str) -> tuple[str, ...]:
+    if kind != "kernel":
+        titles = dict.fromkeys(vertex.title.rpartition(": ")[2] for vertex in members)
+        return (", ".join(titles) if len(titles) <= _LISTED_OPERATIONS else f"{len(members)} operations",)
     parts: dict[str, Counter[str]] = {}
     for vertex in members:
         parts.setdefault(vertex.origin, Counter())[vertex.title] += 1
-    lines = [
-        ", ".join(f"{title} ×{count}" if count > 1 else title for title, count in part.items())
-        + f" ({origin})" * bool(origin)
-        for origin, part in parts.items()
-    ]
+    lines = []
+    for origin, part in parts.items():
+        steps = ", ".join(f"{title} ×{count}" if count > 1 else title for title, count in part.items())
+        lines.append(f"{steps} ({origin})" if origin else steps)
     if written := dict.fromkeys(vertex.name for vertex in members if vertex.name):
         lines.append(f"writes {', '.join(written)}")
-    return [piece for line in lines for piece in textwrap.wrap(line, _LINE_WIDTH, max_lines=4, placeholder=" …")]
+    return tuple(piece for line in lines for piece in textwrap.wrap(line, _LINE_WIDTH, max_lines=4, placeholder=" …"))

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
-from tinygrad_de.drawing.arranging import place_leaves, reverse, state_dtype_once
 from tinygrad_de.drawing.diagram import Diagram
-from tinygrad_de.drawing.dot import edge_length, to_dot
-from tinygrad_de.drawing.folding import collapse
 from tinygrad_de.drawing.kernels import from_jitted
-from tinygrad_de.drawing.picture import Drawing
-from tinygrad_de.drawing.rolling import roll_up
+from tinygrad_de.drawing.naming import keyed_tensors
+from tinygrad_de.drawing.page import graph_page
+from tinygrad_de.drawing.picture import Drawing, check_common_options
+from tinygrad_de.drawing.simplifying import Options, page_size, simplify
 from tinygrad_de.drawing.sources import from_call, from_tensors
 from tinygrad_de.drawing.text import to_text
 from tinygrad_de.engine.graph import Node
@@ -24,8 +24,6 @@ from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.jitting.function import Jitted
 from tinygrad_de.programs.trees import flatten
 
-_EDGE_LENGTH_PER_NODE = 10
-
 
 def draw(
     subject: Any,
@@ -34,12 +32,18 @@ def draw(
     depth: int | None = None,
     expand: bool | str | Collection[str] = False,
     gradients: bool = False,
+    derivatives: bool = False,
     backward: bool = False,
     highlight: Tensor | Node | Collection[Tensor | Node] = (),
     roll: bool = True,
+    parameters: bool = True,
+    title: str | None = None,
     direction: str | None = None,
+    fit: str | tuple[float, float] | None = None,
+    dpi: float = 144,
     legend: bool = True,
-    max_nodes: int = 1000,
+    max_nodes: int | None = None,
+    **keywords: Any,
 ) -> Drawing:
     """Draw a computation. Parameters, buffers, gradients and the random state stay as they are.
 
@@ -49,12 +53,18 @@ def draw(
         depth: How many levels of modules are open boxes. Deeper ones are one node each.
         expand: Opens composites such as softmax, layers and kernels: True for all, or their names.
         gradients: Compute and show the gradient's size at every node. Otherwise only `.grad` is shown.
+        derivatives: On a small graph, show each edge's local derivative and the chain rule's products and sums.
         backward: Draw the backward pass.
         highlight: Tensors of the graph to mark. The boxes around them are opened.
         roll: Draw a run of equal steps once.
+        parameters: Whether to show parameters and buffers.
+        title: A heading for the picture.
         direction: "down" or "right". By default short graphs run to the right.
+        fit: "page", "slide", or a width and a height in inches. A long graph is wrapped or collapsed to fit.
+        dpi: The resolution of a PNG.
         legend: Whether to explain the colours.
-        max_nodes: A larger picture is refused, with advice on how to collapse it.
+        max_nodes: A larger picture is refused. By default, modules are closed until there are at most 1000.
+        keywords: Passed to the module or function. Bind one that has an option's name with `functools.partial`.
 
     >>> import tinygrad_de as td
     >>> x = td.Tensor(0.5, requires_grad=True, name="x")
@@ -64,23 +74,22 @@ def draw(
     %2 = tanh(%1)        = 0.9051
     """
     refuse_tracing("draw")
+    check_common_options("draw", title, dpi)
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise ValueError(f"draw: depth is {depth!r}. Use None or a whole number from 0")
     if direction not in (None, "down", "right"):
         raise ValueError(f"draw: direction is {direction!r}. Use 'down' or 'right'")
-    expand = [expand] if isinstance(expand, str) else expand
+    if derivatives and backward:
+        raise ValueError("draw: derivatives=True shows the backward pass on the forward graph. Leave out backward=True")
+    options = Options(
+        depth, [expand] if isinstance(expand, str) else expand, derivatives, backward, roll, parameters, title or "",
+        direction, page_size(fit), legend, max_nodes,
+    )  # fmt: skip
     with _without_collector():
-        diagram = _convert(subject, inputs, gradients or (None if backward else False), _marks(highlight))
-        levels = max([sum(outer.kind == "module" for outer in box.path) for box in diagram.boxes()], default=0)
-        collapse(diagram, depth, expand)
-        if roll:
-            roll_up(diagram)
-    state_dtype_once(diagram)
-    place_leaves(diagram)
-    if backward:
-        reverse(diagram)
-    _check_size(diagram, max_nodes, levels if depth is None else min(levels, depth), bool(expand), roll)
-    return Drawing(to_dot(diagram, direction, legend), to_text(diagram))
+        measured = gradients or (None if backward or derivatives else False)
+        diagram = _convert(subject, inputs, keywords, measured, _marks(highlight))
+        shown, figure = simplify(diagram, options)
+    return Drawing(figure, to_text(shown), functools.partial(graph_page, diagram, options), title or "", dpi)
 
 
 @contextmanager
@@ -111,7 +120,11 @@ def _marks(highlight: Any) -> dict[Node, str]:
     return marks
 
 
-def _convert(subject: Any, inputs: tuple[Any, ...], gradients: bool | None, marks: dict[Node, str]) -> Diagram:
+def _convert(
+    subject: Any, inputs: tuple[Any, ...], keywords: dict[str, Any], gradients: bool | None, marks: dict[Node, str]
+) -> Diagram:
+    while type(subject) is functools.partial:
+        subject, inputs, keywords = subject.func, subject.args + inputs, subject.keywords | keywords
     if callable(subject):
         if marks:
             raise ValueError("draw: highlight= needs a tensor's graph. Call the function, and draw its result")
@@ -120,30 +133,14 @@ def _convert(subject: Any, inputs: tuple[Any, ...], gradients: bool | None, mark
         if issubclass(type(subject), Jitted):
             if gradients is not False:
                 raise ValueError("draw: a compiled program has no gradients to show. Draw its .__wrapped__ function")
-            return from_jitted(subject, inputs)
-        return from_call(subject, inputs, gradients)
-    tensors = flatten((subject, inputs))[0]
-    strangers = [type(leaf).__name__ for leaf in tensors if not isinstance(leaf, Tensor)]
-    if strangers or not tensors:
+            return from_jitted(subject, inputs, keywords)
+        return from_call(subject, inputs, keywords, gradients)
+    if keywords:
+        raise TypeError(f"draw: there is no option {next(iter(keywords))!r}, and a tensor takes no keyword arguments")
+    leaves = flatten((subject, inputs))[0]
+    strangers = [type(leaf).__name__ for leaf in leaves if not isinstance(leaf, Tensor)]
+    if strangers or not leaves:
         raise TypeError(
             f"draw: got {(strangers or ['nothing'])[0]}. Pass a Tensor, or a module or function and its inputs"
         )
-    return from_tensors(tensors, gradients, marks)
-
-
-def _check_size(diagram: Diagram, max_nodes: int, levels: int, expanded: bool, rolled: bool) -> None:
-    count, length = len(diagram.vertices), edge_length(diagram)
-    if count > max_nodes:
-        problem = f"{count:,} nodes, and the limit is {max_nodes:,}"
-    elif length > _EDGE_LENGTH_PER_NODE * max_nodes:
-        problem = f"edges that pass over {length:,} rows in all, and the limit is {_EDGE_LENGTH_PER_NODE * max_nodes:,}"
-    else:
-        return
-    advice = [
-        f"collapse modules with depth={min(levels - 1, 2)}" if levels else "put parts into modules and pass depth="
-    ]
-    advice += ["expand less"] * expanded + ["pass roll=True"] * (not rolled)
-    raise ValueError(
-        f"draw: the picture would have {problem}. To shrink it, {', or '.join(advice)}, or draw only a part. "
-        "Or raise max_nodes and wait for the layout"
-    )
+    return from_tensors([pair for tree in (subject, *inputs) for pair in keyed_tensors(tree)], gradients, marks)

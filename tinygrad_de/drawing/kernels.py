@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinygrad_de.arrays.random import STATE
 from tinygrad_de.compiler.executable import fused_groups
 from tinygrad_de.drawing.builder import Builder
 from tinygrad_de.drawing.diagram import Diagram, Group, Vertex, heading, path_of
+from tinygrad_de.drawing.naming import variables
 from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Constant, Symbol
@@ -17,10 +18,11 @@ from tinygrad_de.ops.loop import LOOP
 from tinygrad_de.ops.movement import LITERAL, PICK
 
 
-def from_jitted(function: Jitted[..., Any], arguments: Sequence[Any]) -> Diagram:
+def from_jitted(function: Jitted[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Diagram:
     """The kernels of one call, in the order of their launch. The call is traced, but neither compiled nor run."""
-    writer = preview(function, tuple(arguments), {})
+    writer = preview(function, tuple(arguments), dict(keywords))
     program, recording, builder = writer.program, writer.recording, Builder()
+    builder.name_models([step.scope for step in program.steps], variables(function))
     origins = {step: builder.group(step.scope) for step in program.steps}
     passed = {id(tensor) for tensor, is_argument in writer.guards.tensors if is_argument} | set(writer.guards.arrays)
 

@@ -57,7 +57,7 @@ def draw_network(
     if not isinstance(module, Module):
         raise TypeError(f"draw_network: got {type(module).__name__}. Pass an nn.Module and its input")
     network = find_network(module, inputs, batch_axis)
-    return Drawing(_Painter(network, all_links).paint(legend), _to_text(network), placed=True)
+    return Drawing(_Painter(network, all_links).paint(legend), _to_text(network), None, "", 144)
 
 
 def _count(number: int, noun: str) -> str:

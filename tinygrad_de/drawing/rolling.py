@@ -1,149 +1,158 @@
-"""Rolling up: a run of equal steps, such as an unrolled RNN, becomes one step with edges back to its start."""
+"""Rolling up: a run of equal steps becomes one step, with edges back to its start."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
-from tinygrad_de.drawing.diagram import Diagram, Group, Vertex, path_of, span
+from tinygrad_de.drawing.diagram import Diagram, Edge, Group, Vertex, enclose, from_to, path_of, span
+from tinygrad_de.drawing.runs import Leeway, RunFinder
 
-_FEWEST_STEPS = 4
-_FEWEST_VERTICES = 8
-"""Shorter runs read better as they are. Steps that do not feed each other need to be this many."""
-_PERIODS_TRIED = 64
-_CROWDED = 120
-"""Past this many vertices, steps are also rolled up if their weights and names differ."""
+CROWDED = 120
+"""Past this many vertices, steps are also rolled up if their weights or sizes differ."""
 
 
-class _Item(NamedTuple):
-    """A vertex or a whole box, within the box that is being searched. Items that look alike have equal tokens."""
-
-    token: int
-    box: Group | None
-    vertices: list[Vertex]
+def roll_up(diagram: Diagram, crowded: int = CROWDED) -> None:
+    for leeway in Leeway:
+        if leeway is Leeway.INPUTS or len(diagram.vertices) > crowded:
+            _Roller(diagram, leeway).roll()
 
 
-def roll_up(diagram: Diagram) -> None:
-    for exact in (True, False):
-        if exact or len(diagram.vertices) > _CROWDED:
-            roller = _Roller(exact)
-            roller.search([vertex for vertex in diagram.vertices if not vertex.is_leaf], None)
-            diagram.vertices = [vertex for vertex in diagram.vertices if vertex not in roller.merged]
-            diagram.redirect({vertex: roller.find(vertex) for vertex in roller.merged})
-            for vertex in diagram.vertices if roller.merged else ():
-                vertex.inputs, vertex.carried = list(dict.fromkeys(vertex.inputs)), list(dict.fromkeys(vertex.carried))
+def loop_box(steps: list[list[Vertex]], parent: Group | None) -> Group:
+    same_sizes = all(a.shape == b.shape for step in steps for a, b in zip(step, steps[0]))
+    return Group(
+        parent, "repeat", f"repeated {len(steps)} times" if same_sizes else f"{len(steps)} steps, sizes differ"
+    )
 
 
 class _Roller:
-    def __init__(self, exact: bool) -> None:
-        self.exact = exact
-        self.merged: dict[Vertex, Vertex] = {}
-        self._tokens: dict[Hashable, int] = {}
+    def __init__(self, diagram: Diagram, leeway: Leeway) -> None:
+        self.diagram, self.finder = diagram, RunFinder(diagram, leeway)
+        # For each edge of a vertex that stands for others, what it is in all their steps.
+        self.columns: dict[Vertex, list[dict[Edge, None]]] = {}
+        # Each loop that a vertex is in, the number of its step there, and how many steps there are.
+        self.numbers: dict[Vertex, list[tuple[Group, int, int]]] = {}
+        self.members: dict[Group, set[Vertex]] = {}
 
-    def find(self, vertex: Vertex) -> Vertex:
-        while vertex in self.merged:
-            vertex = self.merged[vertex]
-        return vertex
+    def roll(self) -> None:
+        diagram, merged = self.diagram, self.finder.merged
+        self._search([vertex for vertex in diagram.vertices if not vertex.is_leaf], None)
+        if merged:
+            diagram.vertices = [vertex for vertex in diagram.vertices if vertex not in merged]
+            diagram.outputs = list(map(self.finder.find, diagram.outputs))
+            for vertex in diagram.vertices:
+                vertex.edges = self._edges(vertex)
 
-    def _look(self, vertex: Vertex, depth: int) -> Hashable:
-        boxes = path_of(vertex.group)[depth:]
-        if not self.exact:
-            return vertex.title.rpartition(": ")[2], vertex.shape, *[box.title for box in boxes]
-        weights = [source for source in vertex.inputs if source.role == "parameter"]
-        return vertex.title, vertex.name, vertex.shape, *weights, *[(box.name, box.title) for box in boxes]
+    def _search(self, vertices: list[Vertex], box: Group | None) -> None:
+        """Roll up the runs in a box, and then look inside what remains."""
+        for steps, inner in self.finder.runs(vertices, box):
+            self._search(steps[0], inner or self._merge(steps, box))
 
-    def search(self, vertices: list[Vertex], box: Group | None) -> None:
-        """Roll up the runs among `vertices`, which are all those in `box`, and then look inside what remains."""
-        depth = len(path_of(box))
-        parts: dict[Group | Vertex, list[Vertex]] = {}
-        for vertex in vertices:
-            parts.setdefault(vertex if vertex.group is box else path_of(vertex.group)[depth], []).append(vertex)
-        items: list[_Item] = []
-        places: dict[int, list[int]] = {}
-        for part, inside in parts.items():
-            token = self._tokens.setdefault(tuple([self._look(vertex, depth) for vertex in inside]), len(self._tokens))
-            places.setdefault(token, []).append(len(items))
-            items.append(_Item(token, part if isinstance(part, Group) else None, inside))
-        tokens = [item.token for item in items]
-        start = 0
-        while start < len(items):
-            later = places[tokens[start]]
-            first = bisect_right(later, start)
-            for place in later[first : first + _PERIODS_TRIED]:
-                if steps := self._run(items, tokens, start, place - start):
-                    self.search(steps[0], self._merge(steps, box))
-                    start += len(steps) * (place - start)
-                    break
-            else:
-                if items[start].box is not None and len(items[start].vertices) >= _FEWEST_VERTICES:
-                    self.search(items[start].vertices, items[start].box)
-                start += 1
-
-    def _run(self, items: list[_Item], tokens: list[int], start: int, period: int) -> list[list[Vertex]]:
-        """The vertices of each step of the run with this start and period, if it is worth rolling up."""
-        end = start + period * _FEWEST_STEPS
-        if end > len(tokens) or tokens[start + period - 1] != tokens[end - 1]:  # The quick test settles most cases.
-            return []
-        if tokens[start : end - period] != tokens[start + period : end]:
-            return []
-        steps: list[list[Vertex]] = []
-        wiring = None
-        while tokens[(at := start + len(steps) * period) : at + period] == tokens[start : start + period]:
-            step = [vertex for item in items[at : at + period] for vertex in item.vertices]
-            positions = {vertex: position for position, vertex in enumerate(step)}
-            own = [[positions[x] for x in vertex.inputs if x in positions] for vertex in step]
-            if steps and own != wiring:
-                break
-            wiring = own
-            steps.append(step)
-        if len(steps) < _FEWEST_STEPS or len(steps) * len(steps[0]) < _FEWEST_VERTICES:
-            return []
-        before = set(steps[-2])
-        chained = any(source in before for vertex in steps[-1] for source in vertex.inputs)
-        return steps if chained or len(steps) >= _FEWEST_VERTICES else []
+    def _columns(self, vertex: Vertex) -> list[dict[Edge, None]]:
+        return self.columns.get(vertex) or [{edge: None} for edge in vertex.edges]
 
     def _merge(self, steps: list[list[Vertex]], box: Group | None) -> Group:
         """Let the first step stand for all, inside a new box."""
+        repeat = loop_box(steps, box)
         where = {vertex: (number, first) for number, step in enumerate(steps) for vertex, first in zip(step, steps[0])}
         for twins in zip(*steps):
-            inputs: dict[Vertex, None] = {}
-            carried = {self.find(source): None for vertex in twins for source in vertex.carried}
+            columns: list[dict[Edge, None]] = [{} for _ in range(max(len(vertex.edges) for vertex in twins))]
             leaves: dict[Hashable, dict[Vertex, None]] = {}
+            fed_back = {position for position, edge in enumerate(twins[-1].edges) if edge.source in where}
             for number, vertex in enumerate(twins):
-                for slot, source in enumerate(map(self.find, vertex.inputs)):
-                    if source in where:
-                        (inputs if where[source][0] == number else carried)[where[source][1]] = None
-                    else:
-                        inputs[source] = None
-                        if source.is_leaf:
-                            leaves.setdefault((slot, source.role, source.shape), {})[source] = None
-            twins[0].inputs, twins[0].carried = list(inputs), list(carried)
+                for position, column in enumerate(self._columns(vertex)):
+                    for edge in column:
+                        source = edge.source
+                        if source in where:
+                            step, first = where[source]
+                            edge = Edge(first, edge.slot, edge.lag or number - step, edge.note)
+                        elif source.is_leaf and position not in fed_back:
+                            sizes = None if self.finder.leeway is Leeway.SIZES else source.shape
+                            leaves.setdefault((position, source.role, sizes), {})[self.finder.find(source)] = None
+                        columns[position][edge] = None
+            self.columns[twins[0]] = columns
             for alike in leaves.values():
-                self._unite([leaf for leaf in alike if leaf not in self.merged])
+                self._unite(list(dict.fromkeys(map(self.finder.find, alike))), repeat)
         for twins in zip(*steps):
-            self._unite(list(twins))
-        repeat = Group(box, "repeat", f"repeated {len(steps)} times")
-        copies: dict[Group | None, Group] = {box: repeat}
-        for first, last in zip(steps[0], steps[-1]):
-            for old, final in zip(*[path_of(vertex.group)[len(path_of(box)) :] for vertex in (first, last)]):
-                if old not in copies:
-                    name = _from_to(old.name, final.name)
-                    copies[old] = Group(copies[old.parent], old.kind, old.title, name, old.subject)
-            first.group = copies[first.group]
+            self._unite(twins, repeat)
+        depth = len(path_of(box))
+        paths = [
+            (path_of(first.group)[depth:], path_of(last.group)[depth:]) for first, last in zip(steps[0], steps[-1])
+        ]
+        copies = enclose(steps[0], repeat)
+        for firsts, lasts in paths:
+            for old, final in zip(firsts, lasts):
+                copies[old].name = from_to(old.name, final.name)
+        self.members[repeat] = set(steps[0])
         return repeat
 
-    def _unite(self, twins: list[Vertex]) -> None:
-        if len(twins) > 1:
-            first, last = twins[0], twins[-1]
-            names, _, title = first.title.rpartition(": ")
-            first.title = ": ".join(filter(None, (_from_to(names, last.title.rpartition(": ")[0]), title)))
-            first.name, first.value = _from_to(first.name, last.name), _from_to(first.value, last.value)
-            first.gradient = span(vertex.gradient for vertex in twins)
-            first.tracked = any(vertex.tracked for vertex in twins)
-            first.mark = next((vertex.mark for vertex in twins if vertex.mark), "")
-            self.merged.update(dict.fromkeys(twins[1:], first))
+    def _unite(self, twins: Sequence[Vertex], repeat: Group) -> None:
+        if len(twins) == 1:
+            return
+        first, last = twins[0], twins[-1]
+        names, _, title = first.title.rpartition(": ")
+        first.title = ": ".join(filter(None, (from_to(names, last.title.rpartition(": ")[0]), title)))
+        first.name = from_to(first.name, last.name)
+        values, varies = [vertex.value for vertex in twins], len({vertex.varying for vertex in twins}) > 1
+        first.value = _sequence(values) if first.is_leaf else from_to(first.value, last.value)
+        first.settings = _sequence([vertex.settings for vertex in twins])
+        if len({vertex.shape for vertex in twins}) > 1:
+            axes = [(min(sizes), max(sizes)) for sizes in zip(*[vertex.shape or () for vertex in twins])]
+            ranges = [str(low) if low == high else f"{low}…{high}" for low, high in axes]
+            first.sizes = f"({', '.join(ranges)}{',' if len(ranges) == 1 else ''})"
+        elif varies and not first.is_leaf and "…" not in first.settings and "constants vary" not in first.notes:
+            first.notes += ("constants vary",) if twins[1].varying != last.varying else ()
+        first.gradient = span(vertex.gradient for vertex in twins)
+        first.mark = next((vertex.mark for vertex in twins if vertex.mark), "")
+        for number, vertex in enumerate(twins if not first.is_number else ()):
+            self.numbers.setdefault(vertex, []).append((repeat, number, len(twins)))
+        self.finder.merged.update(dict.fromkeys(twins[1:], first))
+
+    def _edges(self, vertex: Vertex) -> list[Edge]:
+        """The edges between the vertices that remain. Those from earlier steps come last."""
+        find, columns = self.finder.find, self._columns(vertex)
+        steps_of: dict[Vertex, set[Vertex]] = {}
+        for edge in (edge for column in columns for edge in column):
+            steps_of.setdefault(find(edge.source), set()).add(edge.source)
+        bundles: dict[Hashable, list[Edge]] = {}
+        for position, column in enumerate(columns):
+            for edge in column:
+                source = find(edge.source)
+                # The many inputs of a stack become one edge. So do those of a closed box, which has each only once.
+                is_bundled = len(steps_of[source]) > 2 or not (vertex.role == "operation" and vertex.key)
+                is_bundled = is_bundled and (len(columns) > 2 or vertex.role != "operation")
+                bundles.setdefault((source, edge.lag, None if is_bundled else position), []).append(edge)
+        edges = []
+        for bundle in bundles.values():
+            source, slot, lag, note = bundle[0]
+            notes = [note, *self._which_steps(vertex, [edge.source for edge in bundle])]
+            edges.append(Edge(find(source), slot, lag, ", ".join(dict.fromkeys(filter(None, notes)))))
+        return sorted(edges, key=lambda edge: edge.lag > 0)
+
+    def _which_steps(self, user: Vertex, sources: list[Vertex]) -> list[str]:
+        """For each loop that an edge leaves, from which of its steps. The last goes without saying."""
+        used: dict[tuple[Group, int], dict[int, None]] = {}
+        for start in sources:
+            source: Vertex | None = start
+            seen = set()
+            while source is not None:
+                for loop, number, count in self.numbers.get(source, ()):
+                    if loop not in seen and user not in self.members[loop]:
+                        used.setdefault((loop, count), {})[number] = None
+                    seen.add(loop)
+                source = self.finder.merged.get(source)
+        notes = []
+        for (_, count), found in used.items():
+            numbers = list(found)
+            if len(numbers) == count:
+                notes.append("all steps" if numbers[0] < numbers[-1] else "all steps, reversed")
+            elif len(numbers) > 1:
+                notes.append(f"steps {_sequence([str(number + 1) for number in numbers])}")
+            elif numbers != [count - 1] or sources[0].is_leaf:
+                notes.append(f"step {numbers[0] + 1}")
+        return notes
 
 
-def _from_to(first: str, last: str) -> str:
-    return first if first == last else f"{first} … {last}".strip()
+def _sequence(texts: list[str]) -> str:
+    if len(set(texts)) == 1:
+        return texts[0]
+    return ", ".join(texts) if len(texts) <= 3 else f"{texts[0]}, {texts[1]} … {texts[-1]}"

@@ -23,6 +23,7 @@ ROLES = {  # The fill, the outline, and the legend's words.
     "constant": ("#E9EBEE", LINE, "constant"),
     "operation": ("#FFFFFF", "#4A505A", "operation"),
     "module": ("#E1F3EC", "#008060", "module"),
+    "update": ("#EBE8F6", "#5B4BA8", "training"),
     "kernel": ("#EBE8F6", "#5B4BA8", "fused kernel"),
 }
 LONGEST_TEXT = 100
@@ -57,8 +58,14 @@ def swatch(fill: str, outline: str, border: int = 1) -> str:
     )
 
 
-def legend(entries: Sequence[tuple[str, str]], columns: int) -> str:
-    """A label from pairs of a sample, which is a cell, and its meaning."""
+def caption(title: str) -> str:
+    """The label of a picture's title, if it has one."""
+    return f"<{font(title, 14, INK, bold=True)}>" if title else ""
+
+
+def legend(entries: Sequence[tuple[str, str]], columns: int, remarks: Sequence[str] = ()) -> str:
+    """A label from pairs of a sample, which is a cell, and its meaning. Each remark gets a line below."""
     cells = [sample + cell(font(f"{meaning}  ", 9, FAINT), align="left") for sample, meaning in entries]
     rows = ["".join(cells[start : start + columns]) for start in range(0, len(cells), columns)]
-    return f"<{table([cell('', height=4), *rows], spacing=3, padding=0)}>"
+    lines = [cell(table([cell("", height=4), *rows], spacing=3, padding=0))]
+    return f"<{table(lines + [cell(font(remark, 9, FAINT)) for remark in remarks], padding=0)}>"

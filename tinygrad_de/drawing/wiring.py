@@ -26,7 +26,7 @@ _LINEAR = ("add", "subtract", "multiply", "divide", "negative", "cast", "identit
 
 def find_network(module: Module, inputs: tuple[Any, ...], batch_axis: int | None = 0) -> Network:
     """The network that the first example of a batch passes through."""
-    recording = Recording(module, inputs, "draw_network")
+    recording = Recording(module, inputs, {}, "draw_network")
     follower = _Follower(module, recording, batch_axis)
     return follower.network([follower.flows[position].units for position in recording.outputs])
 
