@@ -77,12 +77,14 @@ def _by_differences(x1: Tensor, x2: Tensor, p: float) -> Tensor:
 
     rows, features = x1.shape[-2:]
     for_each_row = math.prod(np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])) * x2.shape[-2] * features
-    if rows * for_each_row <= _BLOCK:
+    # Compiled code stores no differences that it reads only once. Without blocks, an exported model suits any batch.
+    mode, one_pass = current_mode(), p in (0, 1, math.inf) or (p == 2 and x1.dtype == FLOAT32)
+    if rows * for_each_row <= _BLOCK or (one_pass and mode.trace is not None and not mode.recording):
         return distances(x1)
     height = max(_BLOCK // for_each_row, 1)
     blocks = pad_last(x1, ((0, -rows % height), (0, 0))).reshape((*x1.shape[:-2], -1, height, features))
     # A traced loop computes its body again for the gradient by itself. A Python loop would keep every block.
-    body = checkpoint(distances) if current_mode().trace is None else distances
+    body = checkpoint(distances) if mode.trace is None else distances
     _, found = scan(lambda _, block: (None, body(block)), None, moveaxis(blocks, -3, 0))
     return moveaxis(found, 0, -3).reshape((*found.shape[1:-2], -1, x2.shape[-2]))[..., :rows, :]
 
