@@ -4,7 +4,6 @@ import importlib as _importlib
 import types as _types
 import typing as _typing
 
-from tinygrad_de import optim as optim
 from tinygrad_de.arrays import methods as _methods  # noqa: F401 (it gives Tensor its operators)
 from tinygrad_de.arrays import random as random
 from tinygrad_de.arrays.constants import *  # noqa: F403
@@ -47,6 +46,7 @@ _LAZY: dict[str, str] = {
     "linalg": "arrays.linalg",
     "models": "models",
     "nn": "nn",
+    "optim": "optim",
     "special": "special",
     "summary": "summaries",
     **dict.fromkeys(("DataLoader", "fit", "training"), "training"),
@@ -57,6 +57,7 @@ if _typing.TYPE_CHECKING:  # The same names, for editors and type checkers.
     from tinygrad_de import distributions as distributions
     from tinygrad_de import models as models
     from tinygrad_de import nn as nn
+    from tinygrad_de import optim as optim
     from tinygrad_de import special as special
     from tinygrad_de import training as training
     from tinygrad_de.arrays import linalg as linalg
@@ -102,9 +103,7 @@ else:
     def __dir__() -> list[str]:
         """The public names. Python also binds each subpackage here once it is imported, and those are left out."""
         bound = [name for name, x in globals().items() if name[0] != "_" and not isinstance(x, _types.ModuleType)]
-        return sorted({*bound, *_LAZY, *_staples(), "__version__", "optim", "random"})
+        return sorted({*bound, *_LAZY, *_staples(), "__version__", "random"})
 
 
 _add_hints(globals(), "torch")
-_add_hints(vars(optim), "optim")
-_add_hints(vars(optim.lr_scheduler), "optim")

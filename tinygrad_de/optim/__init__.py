@@ -1,5 +1,6 @@
 """Optimizers, learning-rate schedules, averaged weights and gradient clipping, under PyTorch's names."""
 
+from tinygrad_de.arrays.spellings import add_hints as _add_hints
 from tinygrad_de.optim import lr_scheduler, swa_utils
 from tinygrad_de.optim.base import Optimizer
 from tinygrad_de.optim.clipping import clip_grad_norm_, clip_grad_value_
@@ -18,3 +19,6 @@ __all__ = [
     "lr_scheduler",
     "swa_utils",
 ]
+
+_add_hints(globals(), "optim")
+_add_hints(vars(lr_scheduler), "optim")

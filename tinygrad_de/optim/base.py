@@ -9,12 +9,14 @@ import numpy as np
 
 from tinygrad_de.arrays.views import stand_alone
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.tensor import Tensor, as_tensor
-from tinygrad_de.jitting import accelerated
+from tinygrad_de.engine.tensor import Tensor, as_tensor, read, write
+from tinygrad_de.native import native
 from tinygrad_de.optim.groups import Group, State, checked_number, checked_options, distinct_tensors
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Mapping[str, Any]]
 Update: TypeAlias = Callable[..., tuple[Tensor, State]]
+Job: TypeAlias = tuple[Tensor, Tensor, State]
+"""A parameter, its gradient and its state."""
 
 
 class Optimizer:
@@ -94,7 +96,9 @@ class Optimizer:
         loss = None if closure is None else closure()
         # Only the built-in updates are known to give the same bits in native code, and to read no globals.
         built_in = self.update.__module__ == "tinygrad_de.optim.first_order"
-        (_update_all_quickly if built_in else _update_all)(self.update, self.param_groups)
+        with using(recording=False):
+            for group in self.param_groups:
+                _update_group(_next_values_natively if built_in else _next_values, self.update, group)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,24 +153,33 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"
 
 
-def _update_all(update: Update, groups: list[Group]) -> None:
-    with using(recording=False):
-        for group in groups:
-            followers = group.layout(group.options)[0]
-            options = group.options if group.cycled is None else {**group.options, "cycled": group.cycled}
-            for parameter, state in zip(group.params, group.states):
-                grad = parameter.grad
-                if grad is None:
-                    continue
-                for name in followers:
-                    _follow(state[name], parameter)
-                value, changed = update(parameter, grad, group.rate, state, options)
-                for name, tensor in changed.items():
-                    state[name].assign(tensor)
-                parameter.assign(value)
+def _next_values(update: Update, rate: Tensor, options: Any, jobs: list[Job]) -> list[tuple[Tensor, State]]:
+    return [update(value, grad, rate, state, options) for value, grad, state in jobs]
 
 
-_update_all_quickly = accelerated(_update_all)
+_next_values_natively = native(exact=True)(_next_values)
+
+
+def _update_group(next_values: Callable[..., list[tuple[Tensor, State]]], update: Update, group: Group) -> None:
+    followers, jobs = group.layout(group.options)[0], []
+    for parameter, state in zip(group.params, group.states):
+        if (grad := parameter.grad) is not None:
+            for name in followers:
+                _follow(state[name], parameter)
+            jobs.append((parameter, grad, state))
+    if not jobs:
+        return
+    options = dict(group.options)
+    if group.cycled is not None:
+        options["cycled"] = group.cycled
+        group.adapt([state for _, _, state in jobs], options)
+    for (parameter, _, state), (value, changed) in zip(jobs, next_values(update, group.rate, options, jobs)):
+        for name, tensor in changed.items():
+            if next_values is _next_values_natively:  # A built-in update's state needs none of the checks of `assign`.
+                write(state[name], read(tensor))
+            else:
+                state[name].assign(tensor)
+        parameter.assign(value)
 
 
 def _follow(state: Tensor, parameter: Tensor) -> None:

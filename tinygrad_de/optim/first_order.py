@@ -1,8 +1,8 @@
 """SGD, Adam, AdamW and RMSprop.
 
 Updates use only + - * / sqrt and comparisons, which IEEE arithmetic defines to the last bit, so compiled and eager
-steps agree exactly. Only Adam with a cycled beta needs a power. Each takes two penalties. `weight_decay` adds
-weight_decay / 2 * sum(w²) to the loss. `l1` adds l1 * sum(|w|), by a proximal step that leaves weights at exactly zero.
+steps agree exactly. Each takes two penalties. `weight_decay` adds weight_decay / 2 * sum(w²) to the loss. `l1` adds
+l1 * sum(|w|), by a proximal step that leaves weights at exactly zero.
 """
 
 import math
@@ -138,6 +138,8 @@ class Adam(Optimizer):
     def retune(state: State, options: Options) -> State:
         """The bias correction is 1 - beta ** steps with the present beta, as if it had always held."""
         first, second = options["betas"]
+        if "cycled" in options:
+            return {"mean_weight": 1 - options["cycled"] ** state["steps"]}
         return {"mean_weight": 1 - first ** state["steps"], "square_weight": 1 - second ** state["steps"]}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -163,14 +165,14 @@ def _with_steps(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def _adam(value: Tensor, grad: Tensor, lr: Tensor, state: State, options: Options) -> tuple[Tensor, State]:
     (first, second), dtype = options["betas"], value.dtype
-    first, steps = options.get("cycled", first), state["steps"] + 1
+    first = options.get("cycled", first)
     # The moving average of a constant 1 is 1 - beta ** steps: the bias correction, without a power.
     changed = {
         "mean": _blend(state["mean"], grad, first),
         "square": _blend(state["square"], grad * grad, second),
-        "mean_weight": 1 - first**steps if "cycled" in options else _blend(state["mean_weight"], 1, first),
+        "mean_weight": _blend(state["mean_weight"], 1, first),
         "square_weight": _blend(state["square_weight"], 1, second),
-        "steps": steps,
+        "steps": state["steps"] + 1,
     }
     square = changed["square"]
     if "largest_square" in state:

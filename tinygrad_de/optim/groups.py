@@ -149,9 +149,13 @@ class Group:
         before = {option: self[option] for option in self.options}
         self.configure(checked_options("optimizer", before, {name: value}))
         if self.options != before:
-            for state in self.states:
-                for key, tensor in self.retune(state, self.options).items():
-                    state[key].assign(tensor)
+            self.adapt(self.states, self.options)
+
+    def adapt(self, states: list[State], options: Mapping[str, Any]) -> None:
+        """Bring states into line with options that have changed."""
+        for state in states:
+            for key, tensor in self.retune(state, options).items():
+                state[key].assign(tensor)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={self[name]}" for name in self.options)

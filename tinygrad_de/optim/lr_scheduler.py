@@ -77,6 +77,10 @@ class LRScheduler:
         if "count" in vars(self):  # Subclasses often set it before they call `__init__`.
             self.count.assign(steps)
 
+    @property
+    def _step_count(self) -> int:
+        return self.last_epoch + 1  # Published schedules read it.
+
     def rate(self, m: Any, present: Any, start: Any, count: Any) -> Any:
         """A group's rate after `count` steps, from its `present` one and its rate at the `start`.
 

@@ -10,7 +10,7 @@ from tinygrad_de.engine.dispatch import apply, binary, scalar
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.heavy import MANY_PASSES, MANY_STEPS, native_from
+from tinygrad_de.native import MANY_PASSES, MANY_STEPS, native
 from tinygrad_de.nn.functional.activations import softplus_pair
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of
 from tinygrad_de.ops.elementwise import CAST, CHAIN, EQUAL, NOT_EQUAL, WHERE
@@ -59,6 +59,7 @@ def _weighted(operation: str, losses: Tensor, weight: TensorLike | None) -> Tens
 
 
 @composite
+@native(MANY_PASSES)
 def mse_loss(x: TensorLike, target: TensorLike, reduction: str = "mean") -> Tensor:
     """(x - target)².
 
@@ -71,6 +72,7 @@ def mse_loss(x: TensorLike, target: TensorLike, reduction: str = "mean") -> Tens
 
 
 @composite
+@native(MANY_PASSES)
 def l1_loss(x: TensorLike, target: TensorLike, reduction: str = "mean") -> Tensor:
     """|x - target|."""
     x, target = _pair("l1_loss", x, target)
@@ -87,12 +89,14 @@ def _huber(operation: str, x: TensorLike, target: TensorLike, delta: float) -> T
 
 
 @composite
+@native(MANY_PASSES)
 def huber_loss(x: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """e² / 2 where the error |e| < delta, and delta (|e| - delta / 2) beyond."""
     return _reduce("huber_loss", _huber("huber_loss", x, target, delta), reduction)
 
 
 @composite
+@native(MANY_PASSES)
 def smooth_l1_loss(x: TensorLike, target: TensorLike, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """The Huber loss of width beta, divided by beta. With beta 0 it is `l1_loss`."""
     if beta == 0:
@@ -101,6 +105,7 @@ def smooth_l1_loss(x: TensorLike, target: TensorLike, reduction: str = "mean", b
 
 
 @composite
+@native(MANY_PASSES)
 def binary_cross_entropy(
     x: TensorLike, target: TensorLike, weight: TensorLike | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -116,7 +121,7 @@ def binary_cross_entropy(
 
 
 @composite
-@native_from(MANY_PASSES)
+@native(MANY_PASSES)
 def binary_cross_entropy_with_logits(
     x: TensorLike,
     target: TensorLike,
@@ -137,6 +142,7 @@ def binary_cross_entropy_with_logits(
 
 
 @composite
+@native(MANY_PASSES)
 def kl_div(x: TensorLike, target: TensorLike, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """t (log t - x) for log-probabilities x. The reduction "batchmean" gives the divergence for each example."""
     one_of("kl_div", "reduction", reduction, (*REDUCTIONS, "batchmean"))
@@ -219,6 +225,7 @@ def _surprisals(x: Tensor, axis: int) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES)
 def nll_loss(
     x: TensorLike,
     target: TensorLike,
@@ -231,7 +238,7 @@ def nll_loss(
 
 
 @composite
-@native_from(MANY_STEPS)
+@native(MANY_STEPS)
 def cross_entropy(
     x: TensorLike,
     target: TensorLike,
