@@ -176,7 +176,11 @@ def spoiled(array, value):
         ({"patience": 2}, "needs validation"),
         ({"validation": 0.2}, "td.training.split"),
         ({"loss": nn.MSELoss}, r"instance: MSELoss\(\)"),
-        ({"data": list(zip(X, Y))}, "Stack a list of examples"),
+        ({"data": list(zip(X, X))}, "may be examples or batches"),
+        ({"data": [(spoiled(X, math.nan), Y), (X, Y)]}, "input 0 of batch 0 has NaN"),
+        ({"data": (batch for batch in [DATA])}, "used up after one epoch"),
+        ({"data": lambda: [DATA], "batch_size": 4}, "takes no batch_size"),
+        ({"data": lambda: [{"x": X, "y": Y}]}, r"got a dict. Pass \(x, y\)"),
         ({"epochs": 2.5}, "epochs must be an integer"),
         ({"resume": True}, "checkpoint=path"),
         ({"checkpoint": "no/such/folder/run.safetensors"}, "does not exist"),
@@ -252,6 +256,14 @@ def test_the_bar_shows_the_numbers_and_the_history_plots_itself(tmp_path, capsys
     assert [panel.get_ylabel() for panel in figure.axes] == ["loss", "accuracy"]
     assert list(figure.axes[1].lines[1].get_ydata()) == history["validation_accuracy"]
     assert (tmp_path / "history.svg").exists()
+
+
+def test_a_notebook_gets_a_plot_once_as_the_cells_value():
+    from matplotlib import pyplot
+
+    opened = pyplot.get_fignums()
+    assert td.training.History({"loss": [2.0, 1.0]}).plot()._repr_png_().startswith(b"\x89PNG")
+    assert pyplot.get_fignums() == opened
 
 
 def test_evaluate_weighs_a_short_batch_by_its_size():

@@ -1,11 +1,11 @@
 """The training loop, and the classic methods around it: penalties, learning rates, diagnosis and recurrent learning."""
 
-from tinygrad_de.training.data import DataLoader
 from tinygrad_de.training.diagnosis import Decomposition, Diagnosis, bias_variance, diagnose
 from tinygrad_de.training.fitting import TrainingStopped, fit
 from tinygrad_de.training.forecasting import NARX, lagged_windows
 from tinygrad_de.training.history import History
 from tinygrad_de.training.learning_rates import RangeTest, curvature, learning_rate_test, optimal_learning_rate
+from tinygrad_de.training.loading import DataLoader
 from tinygrad_de.training.metrics import accuracy
 from tinygrad_de.training.passes import evaluate
 from tinygrad_de.training.penalties import l1_penalty, l2_penalty, penalised

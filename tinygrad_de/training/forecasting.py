@@ -8,12 +8,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tinygrad_de import nn
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.modes import no_grad
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.training.data import check_count, check_finite, equal_rows, to_array
-from tinygrad_de.training.passes import in_mode, to_model
+from tinygrad_de.training.data import check_columns, check_finite, equal_rows, to_array
 from tinygrad_de.training.recurrent import feed_back
+from tinygrad_de.training.tasks import in_mode, to_model
 from tinygrad_de.transforms import scan
 
 
@@ -36,6 +37,7 @@ def lagged_windows(
 def _table(series: Any, outside: Any, operation: str) -> np.ndarray:
     """The series in column 0 and the outside series after it, in float64."""
     found = equal_rows((series,) if outside is None else (series, outside), operation)
+    check_columns(outside, f"{operation}: outside")
     for name, array, most in zip(("series", "outside"), found, (1, 2)):
         if array.ndim > most:
             raise ValueError(f"{operation}: {name} has shape {array.shape}. Pass series (T,) and outside (T, columns)")
@@ -47,8 +49,8 @@ def _lags(lags: int, outside_lags: int | None, table: np.ndarray, operation: str
     if table.shape[1] == 1 and outside_lags:
         raise ValueError(f"{operation}: outside_lags is {outside_lags}, but there is no outside series. Pass one")
     outside_lags = lags if outside_lags is None else outside_lags
-    check_count(operation, lags=lags)
-    check_count(operation, least=0, outside_lags=outside_lags)
+    as_count(operation, "lags", lags)
+    as_count(operation, "outside_lags", outside_lags, least=0)
     return lags, outside_lags if table.shape[1] > 1 else 0
 
 
@@ -90,7 +92,7 @@ class NARX(nn.Module):
         network: nn.Module | None = None,
     ) -> None:
         table = _table(series, outside, "NARX")
-        check_count("NARX", least=0, hidden=hidden)
+        as_count("NARX", "hidden", hidden, least=0)
         self.lags, self.outside_lags = _lags(lags, outside_lags, table, "NARX")
         self.reach = max(self.lags, self.outside_lags)
         # In float64, or a series such as 1e9 + noise would lose its digits. A constant column is only centred.
@@ -125,7 +127,7 @@ class NARX(nn.Module):
 
         `outside` starts where `past` does, and goes on through the forecast: it has `len(past) + steps` rows.
         """
-        check_count("NARX.free_run", steps=steps)
+        as_count("NARX.free_run", "steps", steps)
         known = _table(past, None, "NARX.free_run")[:, 0]
         if outside is not None and len(to_array(outside)) != len(known) + steps:
             raise ValueError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import io
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -14,19 +16,23 @@ VALIDATION = "validation_"
 
 
 def new_figure(panels: int) -> tuple[Figure, list[Axes]]:
-    from matplotlib import pyplot
+    """A figure that pyplot does not keep. A notebook would show such a one twice: as the cell's value, and as open."""
+    from matplotlib.figure import Figure
 
-    figure, axes = pyplot.subplots(1, panels, figsize=(4.8 * panels, 3.6), squeeze=False, layout="constrained")
-    return figure, list(axes[0])
+    figure = Figure(figsize=(4.8 * panels, 3.6), layout="constrained")
+    figure._repr_png_ = functools.partial(_png, figure)  # type: ignore[attr-defined]
+    return figure, list(figure.subplots(1, panels, squeeze=False)[0])
+
+
+def _png(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    return picture.getvalue()
 
 
 def save_figure(figure: Figure, path: str | PathLike[str] | None) -> Figure:
-    """A figure that goes to a file is closed, so that pyplot does not keep it."""
-    from matplotlib import pyplot
-
     if path is not None:
         figure.savefig(path)
-        pyplot.close(figure)
     return figure
 
 

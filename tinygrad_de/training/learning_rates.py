@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import warnings
@@ -13,14 +14,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tinygrad_de.arrays import random
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.nn import Module
 from tinygrad_de.optim import Optimizer
-from tinygrad_de.training.data import Data, DataLoader, check_count
 from tinygrad_de.training.history import new_figure, save_figure
-from tinygrad_de.training.passes import Loss, Pass, Task, in_mode, remember, restore, state_of, training_pass
+from tinygrad_de.training.loading import Data, DataLoader
+from tinygrad_de.training.passes import Pass, remember, restore, state_of, training_pass
+from tinygrad_de.training.tasks import Loss, Task, in_mode
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,7 +78,7 @@ def learning_rate_test(
     low: float = 1e-5,
     high: float = 10.0,
     steps: int = 200,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     compiled: bool = True,
 ) -> RangeTest:
     """Train for `steps` batches while the rate grows from `low` to `high`, or until the loss has doubled.
@@ -89,27 +92,26 @@ def learning_rate_test(
     >>> 0.01 < test.suggestion < 1
     True
     """
-    check_count("learning_rate_test", least=2, steps=steps)
+    as_count("learning_rate_test", "steps", steps, least=2)
     if not 0 < low < high < math.inf:
         raise ValueError(f"learning_rate_test: the rates must have 0 < low < high, got {low} and {high}")
-    if isinstance(data, DataLoader):
-        batch_size, data = data.batch_size, data.arrays
-    task = Task("learning_rate_test", model, data, loss, batch_size=batch_size, shuffle=True)
+    task = Task("learning_rate_test", model, data, loss, batch_size=batch_size, order="shuffled")
+    task.loader = loader = copy.copy(task.loader)  # The epochs of a loader that was given stay as they were.
+    if loader.examples is not None:
+        loader.shuffle, loader.drop_last = True, loader.examples >= loader.batch_size
     training = training_pass(task, optimizer, compiled=compiled)
-    size = min(batch_size, task.loader.examples)
-    orders = (task.loader.next_order() for _ in itertools.count())
-    batches = (order[start : start + size] for order in orders for start in range(0, len(order) - size + 1, size))
+    batches = (batch for _ in itertools.count() for batch in task.batches())
     rates, saved = np.geomspace(low, high, steps), optimizer.state_dict()
     losses: list[float] = []
     try:
         with _trial(model):
-            sample = task.loader.next_order()[:_SAMPLE]
-            measured = [array[sample] for array in task.loader.arrays]
-            measuring = Pass(Task(task.operation, model, measured, loss, batch_size=size), compiled=compiled)
+            sample = loader.sample(_SAMPLE)
+            held = Task(task.operation, model, DataLoader(lambda: sample, num_workers=0), loss)
+            measuring = Pass(held, compiled=compiled)
             start = measuring.measure()["loss"]
-            for rate, rows in zip(rates.tolist(), batches):
+            for rate, batch in zip(rates.tolist(), batches):
                 optimizer.lr = rate
-                training.call(rows)
+                training.call(batch)
                 reached = measuring.measure()["loss"]
                 if not reached <= start + abs(start):
                     break
@@ -132,14 +134,16 @@ def curvature(model: Module, data: Data, loss: Loss, *, iterations: int = 100, t
     >>> round(curvature(model, data, nn.functional.mse_loss), 4)
     18.0
     """
-    check_count("curvature", iterations=iterations)
+    as_count("curvature", "iterations", iterations)
     task = Task("curvature", model, data, loss)
+    if task.tensors is None:
+        raise TypeError("curvature: the data must fit in one batch. Pass arrays (x, y), such as a sample of a dataset")
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if not weights:
         raise ValueError("curvature: the model has no trainable parameter. Thaw some with requires_grad_()")
     ends = np.cumsum([weight.size for weight in weights])
     with _trial(model):
-        cost = task.forward(slice(None))[0]
+        cost = task.forward(slice(None)).numbers[0]
         slopes = gradients([cost], [Tensor(1, dtype=cost.dtype, device=cost.device)], weights, create_graph=True)
 
     def hessian_times(vector: np.ndarray) -> np.ndarray:

@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from tinygrad_de import nn
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.training.data import check_count
 
 Factors: TypeAlias = "float | Mapping[str, float]"
 """One factor for the model, or factors by name of layer or parameter. The longest name wins; "" is the model."""
@@ -63,7 +63,7 @@ def _penalty(
 
 def _factor_of_each(operation: str, model: nn.Module, factors: Factors, examples: int) -> dict[int, float]:
     """The factor of each penalised weight, by its id."""
-    check_count(operation, examples=examples)
+    as_count(operation, "examples", examples)
     named = factors if isinstance(factors, Mapping) else {"": factors}
     weights = [
         (name, parameter)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.creation import eye, zeros, zeros_like
 from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.autodiff import fresh_variable, gradients
@@ -21,7 +22,6 @@ from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.optim import Optimizer
 from tinygrad_de.programs.replay import tracing
 from tinygrad_de.programs.trees import flatten, tree_map
-from tinygrad_de.training.data import check_count
 from tinygrad_de.transforms import scan, vmap
 
 Cell: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
@@ -52,7 +52,7 @@ def bptt(
     """
     sequences = (inputs, targets)
     length = _length(sequences, "bptt")
-    check_count("bptt", truncate=length if truncate is None else truncate)
+    as_count("bptt", "truncate", length if truncate is None else truncate)
     size = min(truncate or length, length)
 
     def step(state: Any, row: Any) -> tuple[Any, Tensor]:

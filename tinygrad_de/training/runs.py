@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import os
 
-import numpy as np
-
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.optim import LBFGS, Optimizer
-from tinygrad_de.optim.lr_scheduler import LRScheduler
+from tinygrad_de.optim import LBFGS
+from tinygrad_de.optim.swa_utils import AveragedModel
+from tinygrad_de.training.data import to_array
+from tinygrad_de.training.experiments import Experiment
 from tinygrad_de.training.history import VALIDATION, History
-from tinygrad_de.training.passes import Pass, Task, remember, restore, state_of
+from tinygrad_de.training.passes import Pass, has_finite_weights, remember, restore, state_of
+from tinygrad_de.training.prefetching import foreign_random_state, set_foreign_random_state
 
 DIVERGENCE_FACTOR = 1000
 
@@ -21,33 +22,28 @@ class Run:
 
     def __init__(
         self,
-        task: Task,
-        optimizer: Optimizer,
-        schedule: LRScheduler | None,
+        experiment: Experiment,
+        average: AveragedModel | None,
         names: list[str],
         patience: int | None,
         checkpoint: str | os.PathLike[str] | None,
     ) -> None:
         if checkpoint is not None and not os.path.isdir(os.path.dirname(checkpoint) or "."):
             raise FileNotFoundError(f"fit: the folder of the checkpoint {checkpoint} does not exist. Create it")
-        self.task, self.patience, self.checkpoint = task, patience, checkpoint
-        self.optimizer, self.schedule = optimizer, schedule
+        self.experiment, self.average, self.patience, self.checkpoint = experiment, average, patience, checkpoint
+        self.task, self.optimizer, self.schedule = experiment.task, experiment.optimizer, experiment.schedule
         self.history = History({name: [] for name in names})
-        self.leads = getattr(task.model, "rank", 0) == 0  # Of data-parallel ranks, one draws and writes.
-        self.weights, self.state = state_of(task.model), state_of(task.model, optimizer)
+        self.leads = getattr(self.task.model, "rank", 0) == 0  # Of data-parallel ranks, one draws and writes.
+        self.weights = state_of(self.task.model)
         self.best: list[Tensor] = []
+        self.has_file = False
+        self.described = {} if checkpoint is None else experiment.describe()
+        self._begin()
+
+    def _begin(self) -> None:
+        self.state = state_of(self.task.model, self.optimizer) + (state_of(self.average) if self.average else [])
         self.latest = remember(self.state)
-        self.good, self.lowest_loss = {0: self.latest}, math.inf
-        loader = task.loader
-        self.settings = {
-            "data shapes": [array.shape for array in loader.arrays],
-            "batch size": loader.batch_size,
-            "rows in an epoch": loader.rows_per_epoch,
-            "shuffling": bool(loader.shuffle),
-            "curves": names,
-            "schedule": schedule and type(schedule).__name__,
-            "stopped training": patience is not None,
-        }
+        self.good, self.lowest_loss = {self.history.epochs: self.latest}, math.inf
 
     def record(self, numbers: dict[str, float]) -> None:
         """Take note of a completed epoch."""
@@ -69,14 +65,12 @@ class Run:
         first = self.history["loss"][0] if self.history.epochs else loss
         if not (math.isfinite(loss) and loss <= DIVERGENCE_FACTOR * max(abs(first), 1)):
             return f"the loss reached {loss:.3g}"
-        # Not the buffers: those may hold a deliberate infinity, as masks do.
-        finite = all(np.isfinite(x._data("fit")).all() for x in self.weights if x.requires_grad)
-        return "" if finite else "a weight became NaN or infinite"
+        return "" if has_finite_weights(self.task.model) else "a weight became NaN or infinite"
 
     def recover(self, symptom: str) -> str:
         """Go back to the better of the good states, the optimizer's included, and return advice."""
-        losses = {}
-        for epoch, values in self.good.items():
+        losses = dict.fromkeys(self.good, 0.0)
+        for epoch, values in self.good.items() if len(self.good) > 1 else ():
             restore(self.state, values)
             loss = Pass(self.task, compiled=False).measure()["loss"]
             losses[epoch] = math.inf if math.isnan(loss) else loss
@@ -95,26 +89,54 @@ class Run:
         """Give the model its best weights, if training was stopped by validation, and say which it has."""
         if self.history.stopped == "finished" and self.history.epochs < epochs:
             self.history.stopped = "patience"
+        if self.best:
+            restore(self.weights, self.best)
+        if self.best or self.history.stopped != "finished":
+            self._save_returned_weights()
         if not self.best:
             return ""
-        restore(self.weights, self.best)
         return f" The model now has the weights of epoch {self.history.best_epoch}, the best on the validation data."
+
+    def _names(self) -> dict[int, str]:
+        return {id(tensor): name for name, tensor in self.task.model.state_dict(keep_vars=True).items()}
 
     def save(self) -> None:
         if self.checkpoint is None:
             return
         from tinygrad_de import files
 
-        saved = {
-            "settings": self.settings,
+        names, loader = self._names(), self.task.loader
+        saved = self.described | {
+            "reached": self.experiment.reached(),
             "curves": self.history.curves,
             "best epoch": self.history.best_epoch,
-            "best weights": self.best,
-            "order": (self.task.loader.seed, self.task.loader.epoch),
+            "best weights": {names[id(x)]: best for x, best in zip(self.weights, self.best) if id(x) in names},
+            "average": self.average and self.average.state_dict(),
+            "order": (loader.seed, loader.epoch),
+            "generators": None if loader.in_memory else foreign_random_state(),  # A dataset may draw from them.
         }
         if self.leads:
             files.save(self.checkpoint, self.task.model, self.optimizer, self.schedule, extra={"fit": saved})
-        if hasattr(self.task.model, "barrier"):  # Another rank may be about to read the file.
+        self.has_file = True
+        self._wait_for_ranks()
+
+    def _save_returned_weights(self) -> None:
+        """`td.load` is to give what `fit` returned. The last epoch's weights stay in the file, to resume from."""
+        if self.checkpoint is None or not self.has_file:
+            return
+        from tinygrad_de.files import checkpoints
+
+        if self.leads:
+            extra = checkpoints.load(self.checkpoint)
+            if "last weights" not in extra["fit"]:
+                extra["fit"]["last weights"] = checkpoints.read_weights(self.checkpoint)
+            checkpoints.amend(self.checkpoint, self.task.model, extra)
+        if self.history.stopped != "interrupted":  # Ctrl-C may have reached only some ranks.
+            self._wait_for_ranks()
+
+    def _wait_for_ranks(self) -> None:
+        """Another rank may be about to read the file."""
+        if hasattr(self.task.model, "barrier"):
             self.task.model.barrier()
 
     def resume(self) -> None:
@@ -122,19 +144,27 @@ class Run:
             return
         from tinygrad_de import files
 
-        saved = files.load(self.checkpoint).get("fit")
+        saved, model = files.load(self.checkpoint).get("fit"), self.task.model
         if not isinstance(saved, dict) or "settings" not in saved:
             raise files.CheckpointError(f"fit: {self.checkpoint} was not written by fit. Read it with td.load")
-        for name, value in self.settings.items():
-            if saved["settings"].get(name) != value:
-                raise files.CheckpointError(
-                    f"fit: {self.checkpoint} is from a run with {name} {saved['settings'].get(name)}, not {value}. "
-                    "Resume with the same settings, or take only the weights with td.load(path, model=model)"
-                )
-        files.load(self.checkpoint, self.task.model, self.optimizer, self.schedule)
+        weights = saved.get("last weights") or files.read_weights(self.checkpoint)
+        if difference := self.experiment.difference(self.described, saved, weights):
+            raise files.CheckpointError(
+                f"fit: {self.checkpoint} is from a run with {difference}. Resume with the same, or start a new file "
+                "and take only the weights with td.load(path, model=model)"
+            )
+        files.load(self.checkpoint, model, self.optimizer, self.schedule)
+        model.load_state_dict(weights)
+        if self.average is not None and saved.get("average"):
+            self.average.load_state_dict(saved["average"])
+        self.described |= {"settings": self.described["settings"] | saved["settings"]}
         self.history.curves, self.history.best_epoch = saved["curves"], saved["best epoch"]
         self.task.loader.seed, self.task.loader.epoch = saved["order"]
-        self.best = [Tensor(array) for array in saved["best weights"]]
-        self.state = state_of(self.task.model, self.optimizer)
-        self.latest = remember(self.state)
-        self.good = {self.history.epochs: self.latest}
+        self.experiment.rewind()
+        if saved.get("generators"):
+            set_foreign_random_state(saved["generators"])
+        best, names = saved["best weights"], self._names()
+        if isinstance(best, dict) and best:  # Format version 1 has a list.
+            best = [best.get(names.get(id(tensor)), tensor) for tensor in self.weights]
+        self.best, self.has_file = [Tensor(to_array(array)) for array in best], True
+        self._begin()

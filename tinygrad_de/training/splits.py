@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.training.data import check_count, equal_rows
+from tinygrad_de.arrays.arguments import as_count
+from tinygrad_de.training.data import equal_rows, is_table
 
 
 def split(
@@ -51,7 +52,15 @@ def split(
     if not all(map(len, parts)):
         units = "distinct " + next(iter(given)) if given and classes is None else "rows"
         raise ValueError(f"split: fractions {tuple(fractions)} of {len(places)} {units} leave a part empty. Raise it")
-    return [tuple(array[rows] for array in found) for rows in parts]
+    return [_take(arrays, found, rows) for rows in parts]
+
+
+def _take(given: Sequence[Any], found: list[np.ndarray], rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A table with text stays a table, so that its columns keep their names and types."""
+    return tuple(
+        data.iloc[rows] if is_table(data) and data.ndim == 2 and array.dtype == object else array[rows]
+        for data, array in zip(given, found)
+    )
 
 
 def _codes(labels: np.ndarray, name: str) -> np.ndarray:
@@ -76,7 +85,7 @@ def bootstrap(arrays: Sequence[Any], repeats: int, *, seed: int = 0) -> Iterator
     >>> [x.shape for x, y in bootstrap((np.ones((6, 2)), np.ones(6)), 2)]
     [(6, 2), (6, 2)]
     """
-    check_count("bootstrap", repeats=repeats)
+    as_count("bootstrap", "repeats", repeats)
     found, generator = equal_rows(arrays, "bootstrap"), np.random.default_rng(seed)
     draws = (generator.integers(len(found[0]), size=len(found[0])) for _ in range(repeats))
-    return (tuple(array[rows] for array in found) for rows in draws)
+    return (_take(arrays, found, rows) for rows in draws)
