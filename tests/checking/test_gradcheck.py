@@ -1,4 +1,5 @@
 import inspect
+import linecache
 import pickle
 import random
 
@@ -120,6 +121,7 @@ def test_the_traceback_holds_none_of_the_checkers_inner_frames():
         (with_rule(td.relu, lambda grad, y, x: grad * (x > 0) * 1.001), 0 * X),
         (with_rule(td.relu, lambda grad, y, x: grad), 0 * X),
         (td.vmap(cube_off_by(1.001)), X),
+        (lambda x: td.vmap(lambda x: td.cond(x > 0, cube_off_by(1.001), td.sin, x))(x), X),
         (td.checkpoint(lambda x: td.sin(cube_off_by(1.001)(x))), X),
         (lambda x: td.scan(lambda h, row: (td.tanh(cube_off_by(1.001)(h + row)), None), 0.0, x / 2)[0], X),
         (
@@ -163,6 +165,7 @@ def test_a_gradient_that_is_lost_outside_the_rules_is_explained(function, text):
         (td.linalg.norm, [0.0, 0.0], [0, 1]),
         (lambda x: F.relu(x) - F.relu(-x), [0.0, 1.0], [0]),
         (lambda x: td.sort(x)[1], [1.0, 1.0, 1.0], [1]),
+        (lambda x: td.where(x * x > 0, x, 0), [0.0, 1.0], [0]),
     ],
 )
 def test_kinks_are_reported_and_checked_on_both_sides(function, x, elements):
@@ -257,7 +260,8 @@ def test_state_that_a_plain_function_writes_is_put_back():
         return x * weight * table + cache[0]
 
     table = td.ones(3)
-    assert [row.name for row in td.gradcheck(function, td.Tensor(X, requires_grad=True), table).rows] == ["x", "w"]
+    report = td.gradcheck(function, td.Tensor(X, requires_grad=True), table)
+    assert [row.name for row in report.rows] == ["x", "table", "w"]
     assert td.gradcheck(module, X)
     assert (last.tolist(), table.tolist(), weight.grad, module.calls) == ([0] * 3, [1] * 3, None, 0)
     assert cache[0].tolist() == [0, 7, 0]
@@ -314,13 +318,65 @@ def test_which_inputs_are_checked():
     def names(*args):
         return [row.name for row in td.gradcheck(*args).rows]
 
-    frozen = td.Tensor(X, requires_grad=True)
+    weight = td.Tensor(X, requires_grad=True)
     assert names(lambda a, b, n: a * b * n, X, X, 2.0) == ["a", "b"]
-    assert names(lambda a, b: a * b * frozen.detach(), X, td.Tensor(X, requires_grad=True)) == ["b"]
+    assert names(lambda a, b: a * b, X, weight) == ["a", "b"]
+    assert names(lambda a, b, c: a.detach() * b * np.asarray(c), X, weight, X) == ["b"]
     assert names(lambda a, pair: a * pair[0] * pair[1], 2.0, (3.0, 4)) == ["a", "pair[0]"]
     assert names(lambda layer, x: layer(x), nn.Linear(3, 1), X) == ["x", "layer.weight", "layer.bias"]
     with td.no_grad():
-        assert names(lambda: frozen * frozen) == ["<captured tensor of shape (3,)>"]
+        assert names(lambda: weight * weight) == ["weight"]
+    held = [weight]
+    assert names(lambda: held[0] * 2) == ["<captured tensor of shape (3,)>"]
+    model = nn.Sequential(nn.Linear(3, 1), nn.Linear(1, 1))
+    assert names(lambda: model[0](X)) == ["weight", "bias"]
+
+
+def test_a_plain_input_is_checked_beside_one_that_requires_a_gradient():
+    product = with_rule(lambda x, w: x * w, lambda grad, y, x, w: (7 * grad * w, grad * x))
+    error = failure(product, td.Tensor(X), td.Tensor(X, requires_grad=True))
+    assert error.name == "x" and error.analytic == pytest.approx(7 * error.numerical)
+
+
+def test_a_captured_parameter_that_loses_its_gradient_fails():
+    layer, other = nn.Linear(3, 2), td.ones(2, requires_grad=True)
+    box = [layer]
+    for function in (
+        lambda: td.tanh(X @ layer.weight.detach().T + layer.bias),
+        lambda: td.tanh(X @ box[0].weight.data.T + box[0].bias),
+        lambda: td.tanh(X @ td.Tensor(layer.weight.numpy()).T + layer.bias),
+        lambda: td.no_grad(box[0])(X) * other,
+        lambda: td.vmap(lambda x: x @ box[0].weight.detach().T + other)(X[None]),
+    ):
+        error = failure(function)
+        assert error.element == (0, 0) and "freeze the parameter" in str(error)
+    layer.requires_grad_(False)
+    assert td.gradcheck(lambda: td.no_grad(layer)(X) * other)
+
+
+def _without_gradients(x):
+    with td.no_grad():
+        return x * 2  # cut
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: x.detach(),  # cut
+        lambda x: x.data,  # cut
+        lambda x: td.Tensor(x.numpy()),  # cut
+        _without_gradients,
+    ],
+)
+@pytest.mark.parametrize("rest", [lambda held, x: held * x, lambda held, x: held])
+def test_a_cut_is_blamed_where_it_is_made(cut, rest):
+    def function(x):
+        x.detach()  # This one does no harm.
+        held = cut(x)
+        return rest(td.tanh(held * td.Tensor(2.0)), x)
+
+    error = failure(function, X)
+    assert linecache.getline(*error.site).endswith("# cut\n") and f"at {error.site}" in str(error)
 
 
 def test_higher_orders_forward_mode_and_compiled_code_on_request(device):
@@ -334,12 +390,18 @@ def test_higher_orders_forward_mode_and_compiled_code_on_request(device):
     ("rule", "request_"),
     [
         (lambda grad, y, x: grad * 3 * x * x.detach(), {"order": 2}),
+        (lambda grad, y, x: (grad * 3 * x * x).detach(), {"order": 2}),
         (lambda grad, y, x: grad.detach() * 3 * x * x, {"forward": True}),
     ],
 )
-def test_a_rule_that_is_right_only_to_first_order_is_located(rule, request_):
-    assert td.gradcheck(with_rule(cube, rule), X)
-    message = str(failure(with_rule(cube, rule), X, **request_))
+@pytest.mark.parametrize("around", [lambda y, x: y, lambda y, x: y + td.sin(x)])
+def test_a_rule_that_is_right_only_to_first_order_is_located(rule, request_, around):
+    def function(x):
+        return around(with_rule(cube, rule)(x), x)
+
+    assert td.gradcheck(function, X)
+    message = str(error := failure(function, X, **request_))
+    assert error.op == "cube"
     assert "inside the derivative rule of cube" in message
     assert f"{__file__}:{inspect.getsourcelines(rule)[1]}" in message
 

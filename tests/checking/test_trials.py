@@ -30,5 +30,5 @@ def test_a_gradient_lost_to_cancellation_is_not_blamed_on_a_rule():
 
 
 def test_right_programs_raise_no_false_alarm():
-    results = [trials.try_right(seed) for seed in (*range(15), 59, 338, 737, 1892, 2219)]
+    results = [trials.try_right(seed) for seed in (*range(15), 59, 338, 737, 1892, 2219, 4269, 4919)]
     assert [str(result) for result in results if isinstance(result, td.GradcheckError)] == []

@@ -12,6 +12,7 @@ from tinygrad_de.engine import autodiff
 from tinygrad_de.engine.autodiff import ON_TENSORS
 from tinygrad_de.engine.modes import current_mode, observing
 from tinygrad_de.ops import PRIMITIVES
+from tinygrad_de.programs.trees import tree_map
 
 RULES = [
     (op, position)
@@ -201,11 +202,29 @@ def right_program(seed):
     return program, (draw(), draw())
 
 
-def try_right(seed):
+def as_numpy_code(program, seed):
+    """The function and its gradient on arrays, so that the checker cannot see inside."""
+
+    def seeded(*inputs):
+        td.manual_seed(seed)
+        return program(*inputs)
+
+    def function(*arrays):
+        return tree_map(td.Tensor.numpy, seeded(*map(td.Tensor, arrays)))
+
+    def gradient(grad, *arrays):
+        return tree_map(td.Tensor.numpy, td.vjp(seeded, *map(td.Tensor, arrays))[1](grad))
+
+    return function, gradient
+
+
+def try_right(seed, numpy=False, **options):
     """The report, or the error of a false alarm."""
     program, inputs = right_program(seed)
+    if numpy:
+        program, options["gradient"] = as_numpy_code(program, seed)
     td.manual_seed(seed)
     try:
-        return td.gradcheck(program, *inputs)
+        return td.gradcheck(program, *inputs, **options)
     except td.GradcheckError as failure:
         return failure

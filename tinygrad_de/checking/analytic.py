@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tinygrad_de.checking.sandbox import on_host
-from tinygrad_de.checking.subject import Run, Subject, Variable
+from tinygrad_de.checking.subject import EPSILON, Run, Subject, Variable
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.graph import LEAF, Node, ancestors
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor, wrap
 
-EPSILON = float(np.finfo(np.float64).eps)
 _MOST_BALANCED = 8  # Balancing takes a backward pass for each output.
 
 
@@ -66,7 +65,10 @@ def differentiate(subject: Subject, weights: np.ndarray) -> Analytic:
         pairs = [(x, on_host(grad._value)) for x, grad in node_gradients(run, weights)]
     by_node = {x._node: grad for x, grad in pairs}
     grads = {v: by_node[x._node].ravel() for v, x in zip(subject.variables, run.tensors) if x._node in by_node}
-    errors = [float(np.finfo(x.dtype).eps) * _length(np.asarray(grad * on_host(x._value))) for x, grad in pairs]
+    errors = [
+        max(float(np.finfo(x.dtype).eps), subject.precision) * _length(np.asarray(grad * on_host(x._value)))
+        for x, grad in pairs
+    ]
     steepest = max((float(_finite(grad).max(initial=0)) for _, grad in pairs), default=0)
     return Analytic(run, weights, grads, math.hypot(*errors, EPSILON * _length(weights * run.values())), steepest)
 

@@ -8,15 +8,17 @@ whole gradient, so the node with the large residual is the cause.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_de.checking.analytic import EPSILON, graph_of, node_gradients
+from tinygrad_de.checking.analytic import graph_of, node_gradients
 from tinygrad_de.checking.comparison import Mismatch
 from tinygrad_de.checking.places import place_of
+from tinygrad_de.checking.provenance import Origin, Provenance, dependent_on
 from tinygrad_de.checking.sandbox import on_host
-from tinygrad_de.checking.subject import Run, Subject
+from tinygrad_de.checking.subject import EPSILON, Run, Subject
 from tinygrad_de.engine.autodiff import input_gradients
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import observing, using
@@ -48,24 +50,35 @@ class Culprit(NamedTuple):
     ratio: float = np.nan
 
 
+class Blame(NamedTuple):
+    """The culprit, or None if no node accounts for a mismatch; where a gradient was dropped; and the run of both."""
+
+    culprit: Culprit | None
+    cut: Origin | None
+    run: Run
+
+
 class _Audit:
     """One node's gradients, and for each step the changes of its output and inputs that they weigh."""
 
-    def __init__(self, node: Node, grad: Any, connected: set[Node | None]) -> None:
+    def __init__(self, node: Node, grad: Any, connected: set[Node | None], provenance: Provenance) -> None:
         # A custom operation's node gets its own results as the first inputs.
         self.first = node.attributes["count"] if node.op.family == "attach" else 0
-        self.node, self.grad = node, grad
+        self.node, self.grad, self.provenance = node, grad, provenance
         self.connected = np.array([parent in connected for parent in node.parents])
         needed = [i >= self.first and (type(x) is tuple or x.dtype.kind == "f") for i, x in enumerate(node.values)]
         self.pieces = input_gradients(node, grad, needed)
         self.actual: list[float] = []
         self.passed: list[list[float]] = []
         self.changes: list[set[int]] = []
+        self.bends: Any = 0.0  # For each element of the output, since the kinks of several may cancel.
         self.skips_waves = False
 
     def add(self, moved: Node) -> None:
-        self.actual.append(_weighed(self.grad, self.node.output, moved.output))
-        self.passed.append([_weighed(*each) for each in zip(self.pieces, self.node.values, moved.values)])
+        terms = _weighed(self.grad, self.node.output, moved.output)
+        self.bends = self.bends + _EVEN[len(self.actual)] * terms
+        self.actual.append(terms.sum())
+        self.passed.append([_weighed(*each).sum() for each in zip(self.pieces, self.node.values, moved.values)])
         if self.node.op in (SIN, COS):
             turns = np.abs(on_host(moved.values[0]) - on_host(self.node.values[0])) / np.pi
             self.skips_waves |= bool((np.abs(on_host(self.grad._value)) * (turns - (turns > 0))).sum() > 0)
@@ -81,10 +94,16 @@ class _Audit:
         kinds = {node.values[position].dtype.kind for position in cut}
         residuals = actual - passed.sum(axis=1)
         odd, jumps = float(_ODD @ residuals), bool(cut) and self.changes[4].isdisjoint(cut)
-        bent = abs(_EVEN @ residuals) > abs(odd) / 3 or "i" in kinds  # Indices change at a tie, as in a sort.
-        fault = "blur" if self.skips_waves else "kink" if bent else "branch" if "b" in kinds else "rule"
-        if fault == "rule" and self._fades(residuals, odd):
+        bend = max(abs(_EVEN @ residuals), np.abs(self.bends).sum())
+        bent = bend > abs(odd) / 3 or "i" in kinds  # Indices change at a tie, as in a sort.
+        if self.skips_waves:
             fault = "blur"
+        elif bent:
+            fault = "kink"
+        elif "b" in kinds:  # An inequality on its boundary is a kink, even if no step reaches its other side.
+            fault = "branch" if self.provenance.tests_equality(node.values[position] for position in cut) else "kink"
+        else:
+            fault = "blur" if self._fades(residuals, odd) else "rule"
         ratio = float((_ODD @ passed.sum(axis=1)) / (_ODD @ actual))
         yield Culprit(node, fault, odd, tuple(position - self.first for position in changed), ratio)
         if "f" in kinds:
@@ -97,19 +116,21 @@ class _Audit:
             return False  # The noise inside the user's own code is unknown.
         terms = zip([self.grad, *self.pieces], [self.node.output, *self.node.values])
         size = sum(np.nansum(np.abs(on_host(grad._value) * on_host(x))) for grad, x in terms if grad is not None)
+        if abs(self.actual[-1]) > abs(self.actual[0]) / 10 + 100 * EPSILON * size:
+            return True  # Even the shortest step crosses all of the node's slope.
         found, expected = (residuals[4::2] - residuals[5::2]) / 2, odd * _STEPS[4::2]
         return bool((np.abs(found - expected) > np.abs(expected) / 2 + 100 * EPSILON * size).any())
 
 
-def _weighed(grad: Any, old: Any, new: Any) -> float:
-    """The change of a value, or of several, times the gradient."""
+def _weighed(grad: Any, old: Any, new: Any) -> np.ndarray:
+    """The change of each element of a value, or of several, times its gradient."""
     if grad is None:
-        return 0.0
+        return np.zeros(0)
     if type(grad) is dict:
-        return sum(_weighed(part, old[index], new[index]) for index, part in grad.items())
+        return np.concatenate([_weighed(part, old[index], new[index]) for index, part in grad.items()])
     before, after = on_host(old), on_host(new)
     terms = on_host(grad._value) * (after - before)
-    return float(np.where((after != before) & np.isfinite(before) & (on_host(grad._value) != 0), terms, 0).sum())
+    return np.where((after != before) & np.isfinite(before) & (on_host(grad._value) != 0), terms, 0).ravel()
 
 
 class _Stairs:
@@ -143,32 +164,49 @@ def _outline(nodes: list[Node]) -> list[Any]:
     return [(node.op, [getattr(x, "shape", None) for x in (*node.values, node.output)]) for node in nodes]
 
 
-def blame(subject: Subject, mismatch: Mismatch) -> tuple[Culprit | None, Run]:
-    """The culprit, or None if no node accounts for the mismatch, and the run whose graph holds it."""
+def blame(subject: Subject, mismatch: Mismatch) -> Blame:
     variable, comparison = mismatch.line.variable, mismatch.comparison
-    with observing(stairs := _Stairs()), subject.running() as run, using(observers=(), recording=False):
+    stairs, provenance = _Stairs(), Provenance()
+    with observing(stairs), observing(provenance), subject.running() as run, using(observers=(), recording=False):
         grads: dict[Node | None, Any] = {x._node: grad for x, grad in node_gradients(run, mismatch.analytic.weights)}
-        nodes, connected = graph_of(run), {run.tensors[subject.variables.index(variable)]._node}
+        nodes, source = graph_of(run), run.tensors[subject.variables.index(variable)]._node
+        assert source is not None
+        connected = dependent_on(source, nodes)
         for node in nodes:
-            if not connected.isdisjoint(node.parents):
-                connected.add(node)
             if node.op is PICK and node in grads:
                 parts, index = grads.setdefault(node.parents[0], {}), node.attributes["index"]
                 parts[index] = parts[index] + grads[node] if index in parts else grads[node]
-        audits = {node: _Audit(node, grads[node], connected) for node in nodes if node in grads and node.op is not PICK}
+        audits = {
+            node: _Audit(node, grads[node], connected, provenance)
+            for node in nodes
+            if node in grads and node.op is not PICK
+        }
+    elsewhere = Provenance()
     for step in _STEPS:
-        with observing(stairs.again()):
+        with observing(stairs.again()), observing(elsewhere) if step == _STEPS[0] else nullcontext():
             moved = graph_of(subject.moved(variable, step * comparison.step[0] * mismatch.line.vectors([0])).run())
         if _outline(moved) != _outline(nodes):
-            return None, run
+            return Blame(None, None, run)
         for node, twin in zip(nodes, moved):
             if node in audits:
                 audits[node].add(twin)
+    culprit = _choose(audits, mismatch, subject, stairs.crossed)
+    if culprit is None:
+        weighted = zip(run.outputs.values(), run.split(mismatch.analytic.weights))
+        outside = [y._value for y, weights in weighted if weights.numpy().any()]
+    else:
+        first = audits[culprit.node].first if culprit.node in audits else 0
+        outside = [culprit.node.values[first + position] for position in culprit.inputs if culprit.fault == "cut"]
+    return Blame(culprit, provenance.cut_before(outside, source, elsewhere), run)
+
+
+def _choose(audits: dict[Node, _Audit], mismatch: Mismatch, subject: Subject, crossed_stairs: bool) -> Culprit | None:
+    comparison = mismatch.comparison
     culprits = [culprit for audit in audits.values() for culprit in audit.culprits()]
     gap = float((comparison.numerical - comparison.analytic)[0] * comparison.step[0])
     if not np.isfinite(gap):  # The sweep goes from new to old, so the newest node with a NaN made it.
         spoiled = [culprit for culprit in culprits if not np.isfinite(culprit.size)]
-        return (spoiled[-1]._replace(fault="rule") if spoiled else None), run
+        return spoiled[-1]._replace(fault="rule") if spoiled else None
     culprit = _largest([culprit for culprit in culprits if np.isfinite(culprit.size)], gap)
     if culprit is not None and culprit.fault == "cut":
         # A wrong rule keeps harmless cuts from cancelling. Right rules leave no more than the differences' error.
@@ -176,10 +214,10 @@ def blame(subject: Subject, mismatch: Mismatch) -> tuple[Culprit | None, Run]:
         if abs(sum(each.size for each in rules)) > 3 * comparison.error[0] * comparison.step[0] + abs(gap) / 1000:
             culprit = max(rules, key=lambda each: abs(each.size))
     # The backward pass rounds too, which shows where huge gradients cancel.
-    rounding = abs(gap) < 16 * EPSILON * mismatch.analytic.steepest * comparison.step[0]
-    if culprit is None and nodes and (stairs.crossed or rounding):
-        culprit = Culprit(nodes[-1], "blur", gap)
-    return culprit, run
+    rounding = abs(gap) < 16 * subject.precision * mismatch.analytic.steepest * comparison.step[0]
+    if audits and (culprit is None or subject.foreign) and (crossed_stairs or rounding):
+        return Culprit(next(reversed(audits)), "blur", gap)
+    return culprit
 
 
 def _largest(culprits: list[Culprit], gap: float) -> Culprit | None:

@@ -1,83 +1,30 @@
-"""`gradcheck`: which comparisons to make, and what to do about kinks."""
+"""One check at one point: which comparisons to make, and what to do about kinks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from tinygrad_de.checking.analytic import Analytic, differentiate, output_weights
-from tinygrad_de.checking.blame import Culprit, blame
-from tinygrad_de.checking.comparison import Comparison, Mismatch, Verdict, compare, narrow, scrutinise
+from tinygrad_de.checking.blame import Blame, blame
+from tinygrad_de.checking.comparison import Comparison, Mismatch, Verdict, compare, is_corner, narrow, scrutinise
 from tinygrad_de.checking.probing import Lines, Prober, scales
 from tinygrad_de.checking.report import GradcheckError, Kink, Report, Row, line_index, mismatch_error
 from tinygrad_de.checking.routes import check_compiled, check_forward_mode
-from tinygrad_de.checking.subject import Run, Subject, Variable, program_subject, subject_of
-from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.tracing import TraceError
+from tinygrad_de.checking.subject import Subject, Variable, program_subject
+from tinygrad_de.checking.ties import tied_subjects
 
 ELEMENT_BUDGET = 1.5e8
 """`method="auto"` goes element by element while their number times the cost of a call (see `Prober`) is below this."""
 _DIRECTIONS = 2
 _NUDGE = 1e-3
-
-
-def gradcheck(
-    function: Callable[..., Any],
-    /,
-    *inputs: Any,
-    order: int = 1,
-    forward: bool = False,
-    compiled: bool = False,
-    method: str = "auto",
-    rtol: float = 1e-5,
-    seed: int = 0,
-) -> Report:
-    """Compare the gradients of `function(*inputs)` with finite differences. Return a report, or raise GradcheckError.
-
-    It checks the inputs that require a gradient or, if none does, all floating ones. It also checks the parameters of
-    a module, and those that a function closes over. Inputs and outputs may be nested. Everything runs in float64 with
-    the same random numbers, and parameters, gradients, buffers and the random state stay as they are.
-
-    Args:
-        order: 2 also checks the gradient of the gradient, 3 the next one, and so on up to 4.
-        forward: Also compare `td.jvp` with the backward pass.
-        compiled: Also compare the values and gradients of the program that `td.jit` compiles.
-        method: "elements" moves one element at a time, and "directions" all elements of a tensor at once, at random.
-            "auto" takes elements for the smaller tensors, as far as about a second allows.
-        rtol: The relative difference that is allowed beyond the finite differences' own error.
-        seed: For the random directions and the outputs' weights.
-
-    >>> import tinygrad_de as td
-    >>> report = td.gradcheck(lambda x: abs(x) * 2, td.Tensor([-1.0, 0.0, 3.0]))
-    >>> report.rows[0].checked, report.kinks[0].element
-    (2, (1,))
-    """
-    __tracebackhide__ = True
-    if not callable(function):
-        raise TypeError(f"gradcheck: expected a function or module, got {type(function).__name__}. Pass f, not f(x)")
-    if order not in (1, 2, 3, 4) or method not in ("auto", "elements", "directions") or not 0 < rtol < 1:
-        raise ValueError(
-            "gradcheck: order is 1 to 4, method is 'auto', 'elements' or 'directions', and rtol is between 0 and 1; "
-            f"got {order!r}, {method!r} and {rtol!r}"
-        )
-    if (trace := current_mode().trace) is not None:
-        raise TraceError(f"gradcheck reads values, so it cannot run inside {trace.purpose}. Call it outside")
-    try:
-        with using(observers=(), scope=None), np.errstate(all="ignore"):
-            checker = _Checker(method, rtol, np.random.default_rng(seed))
-            try:
-                return checker.check_all(subject_of(function, inputs), order, forward, compiled)
-            except _Wrong as wrong:
-                raise checker.explain(*wrong.args) from None
-    except GradcheckError as error:
-        raise error.with_traceback(None) from None  # The checker's own frames would only bury the message.
+_SHARING = "These elements move together here. They may share the gradient in any way, but the shares must add up."
 
 
 class _Wrong(Exception):
-    """Ends a check, with the arguments of `_Checker.explain`."""
+    """Ends a check, with the arguments of `Checker._explain`."""
 
 
 def _nothing_checked(reason: str) -> GradcheckError:
@@ -95,13 +42,32 @@ def _row(lines: Lines, found: Comparison, connected: bool) -> Row:
 
 
 @dataclass
-class _Checker:
+class Checker:
     method: str
     rtol: float
     generator: np.random.Generator
+    budget: float = ELEMENT_BUDGET
     what: str = "gradient"
 
-    def check_all(self, subject: Subject, order: int, forward: bool, compiled: bool) -> Report:
+    def run(self, subject: Subject, order: int, forward: bool = False, compiled: bool = False) -> Report:
+        """Return the report, or raise GradcheckError."""
+        try:
+            return self._check_all(subject, order, forward, compiled)
+        except _Wrong as wrong:
+            raise self._explain(*wrong.args) from None
+
+    def run_on_ties(self, subject: Subject) -> None:
+        """Raise GradcheckError if the gradients of equal elements do not add up."""
+        for variable, tied in tied_subjects(subject):
+            try:
+                self.run(tied, order=1)
+            except GradcheckError as error:
+                if error.name is not None:
+                    error.args = (f"{error}\n  {_SHARING}",)
+                    error.name, error.element, error.at_tie = variable.name, None, True
+                    raise
+
+    def _check_all(self, subject: Subject, order: int, forward: bool, compiled: bool) -> Report:
         report, analytic = self.check(subject)
         try:
             self._check_rules_own_derivatives(subject, analytic, report, order, forward)
@@ -146,7 +112,8 @@ class _Checker:
                     report.kinks.append(Kink(*where, *map(float, (slope - half, slope + half, found.analytic[row]))))
                 else:
                     report.unresolved.append(where)
-            skipped += [lines.select(np.flatnonzero(~right))] * (not right.all())
+            if not right.all():
+                skipped.append(lines.select(np.flatnonzero(~right)))
         report.nearby = self._check_nearby(subject, analytic.weights, skipped) if skipped else 0
         if not report.checked:
             raise _nothing_checked(
@@ -159,21 +126,25 @@ class _Checker:
             earlier.unresolved += report.unresolved
         return report, analytic
 
-    def explain(self, mismatch: Mismatch, culprit: Culprit | None, run: Run, what: str, note: str) -> GradcheckError:
+    def _explain(self, mismatch: Mismatch, found: Blame, what: str, note: str, foreign: bool) -> GradcheckError:
         """The error, after a look inside a culprit that is a whole program."""
-        while culprit is not None and culprit.fault == "rule" and culprit.node.op.family == "call":
+        while found.culprit is not None and found.culprit.fault == "rule" and found.culprit.node.op.family == "call":
             try:
-                self.check(program_subject(culprit.node))
+                self.check(program_subject(found.culprit.node))
             except _Wrong as inner:
-                culprit, run = inner.args[1:3]
+                found = inner.args[1]
+            except GradcheckError:  # Nothing in there could be checked.
+                break
             else:
                 break
-        return mismatch_error(mismatch, culprit, run, what, note)
+        return mismatch_error(mismatch, found, what, note, foreign)
 
     def _start(self, subject: Subject) -> Analytic:
         if not any(variable.point.size for variable in subject.variables):
             raise _nothing_checked(
-                "no input or trainable parameter holds a float. Pass floats, as in x.astype('float32')"
+                "no input holds a float and gets a gradient other than None. Pass floats, as in x.astype(float)"
+                if subject.foreign
+                else "no input or trainable parameter holds a float. Pass floats, as in x.astype('float32')"
             )
         run = subject.run()
         if not any(y.size for y in run.outputs.values()):
@@ -190,7 +161,7 @@ class _Checker:
         return differentiate(subject, output_weights(subject, run, self.generator))
 
     def _plan(self, variables: Sequence[Variable], cost: int) -> list[Lines]:
-        budget, chosen = {"auto": ELEMENT_BUDGET / cost, "elements": np.inf, "directions": 0}[self.method], set()
+        budget, chosen = {"auto": self.budget / cost, "elements": np.inf, "directions": 0}[self.method], set()
         for variable in sorted(variables, key=lambda x: (x.kind != "parameter", x.point.size)):
             if variable.point.size <= max(budget, _DIRECTIONS):
                 budget -= variable.point.size
@@ -214,12 +185,21 @@ class _Checker:
                 column[row] = values[0]
             if found.verdict[row] == Verdict.WRONG:
                 mismatch = narrow(subject, prober, mismatch, self.rtol)
-                culprit, run = blame(subject, mismatch)
-                if culprit is None or culprit.fault not in ("kink", "blur"):
-                    raise _Wrong(mismatch, culprit, run, self.what, note)
-                found.verdict[row] = Verdict.KINK if culprit.fault == "kink" else Verdict.UNRESOLVED
+                found.verdict[row] = self._convict(subject, prober, mismatch, note)
             prober.batches = batches
         return found
+
+    def _convict(self, subject: Subject, prober: Prober, mismatch: Mismatch, note: str) -> Verdict:
+        """Raise, unless the mismatch turns out to be a kink or beyond what differences can tell."""
+        found = blame(subject, mismatch)
+        culprit = found.culprit
+        if culprit is not None and culprit.fault in ("kink", "blur"):
+            return Verdict.KINK if culprit.fault == "kink" else Verdict.UNRESOLVED
+        # The graph does not show the kinks inside a custom operation.
+        closed = subject.foreign or (culprit is not None and culprit.node.op.family == "attach")
+        if closed and is_corner(prober, mismatch, self.generator):
+            return Verdict.KINK
+        raise _Wrong(mismatch, found, self.what, note, subject.foreign)
 
     def _check_nearby(self, subject: Subject, weights: np.ndarray, skipped: list[Lines]) -> int:
         """Check the skipped lines on both sides of the point, and count those that could be checked."""
@@ -240,5 +220,6 @@ class _Checker:
             for lines in skipped:
                 variable = moved[lines.variable]
                 found = self._compare(nearby, prober, analytic, lines._replace(variable=variable), note)
-                count += int((found.verdict == Verdict.RIGHT).sum()) * (variable in analytic.grads)
+                if variable in analytic.grads:
+                    count += int((found.verdict == Verdict.RIGHT).sum())
         return count

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_de.checking.analytic import Analytic, differentiate
-from tinygrad_de.checking.differences import central, estimate
-from tinygrad_de.checking.probing import Lines, Prober
-from tinygrad_de.checking.subject import Subject
+from tinygrad_de.checking.analytic import Analytic, differentiate, random_signed
+from tinygrad_de.checking.differences import MARGIN, central, estimate
+from tinygrad_de.checking.probing import Lines, Prober, scales
+from tinygrad_de.checking.subject import EPSILON, Subject
 
 _COARSEST = 1e-3  # A comparison with a wider relative error bound than this does not count as a check.
 
@@ -66,10 +67,15 @@ def scrutinise(prober: Prober, analytic: Analytic, lines: Lines, rtol: float) ->
     differs = np.abs(slopes - found.slope) > rtol * size + found.error
     # Long steps average a fast oscillation away. If the shortest one sides with a very different slope, believe it.
     differs &= ~(np.maximum(gaps[:, 0], size / 100) < np.abs(slopes - found.slope) / 10)
+    # The oscillation may be too fast for any step, so that it spans little more than the input's own rounding.
+    precision, outputs = prober.subject.precision, _dot(np.abs(analytic.weights), np.abs(prober.base))
+    differs &= ~((found.swing > 100 * precision * outputs) & (found.swing < 1000 * precision * size * lines.sizes))
     kinked = np.abs(found.bend) > found.bend_error + rtol * size
+    # Where the slopes grow without bound, as those of sqrt(|x|) do at 0, NaN is as good as any answer.
+    steady = found.error + found.bend_error <= (size + np.abs(found.bend) + analytic.steepest) / 10
     verdict = np.select(
         [
-            np.isnan(slopes) & np.isfinite(found.slope),
+            np.isnan(slopes) & steady,
             kinked,
             matches,
             differs & (sharp | np.isfinite(slopes)),
@@ -112,6 +118,29 @@ def narrow(subject: Subject, prober: Prober, mismatch: Mismatch, rtol: float) ->
     column = output_slopes(vector)
     output = _bisect(lambda part: _dot(vector, differentiate(subject, part).of(variable)) - part @ column, weights)
     return retried(differentiate(subject, np.eye(1, len(weights), output)[0]), mismatch.line)
+
+
+def is_corner(prober: Prober, mismatch: Mismatch, generator: np.random.Generator) -> bool:
+    """Whether the slope along a line is another one just beside the point, however close.
+
+    Such a kink does not show along the line itself: no one of three equal numbers can move their median.
+    """
+    subject, weights, line, found = prober.subject, mismatch.analytic.weights, mismatch.line, mismatch.comparison
+    slope, gap, size = found.numerical[0], abs(found.numerical - found.analytic)[0], line.sizes[0]
+    noise = max(mismatch.analytic.noise, found.error[0] * found.step[0] / (2 * MARGIN))
+    longest = min(found.step[0], size * (4e-3 if subject.precision > EPSILON else 4e-5))
+    aside = [random_signed(generator, x.point.size) * scales(x.point) / (4 * size) for x in subject.variables]
+    changes = []
+    for step in (longest, longest / 16):
+        nearby = replace(subject, variables=tuple(x.moved(step * v) for x, v in zip(subject.variables, aside)))
+        variable = nearby.variables[subject.variables.index(line.variable)]
+        try:
+            right, left = (nearby.moved(variable, side * line.vectors([0])).run().values() for side in (step, -step))
+            change = abs(_dot(weights, right - left) / (2 * step) - slope)
+        except Exception:  # These points are outside the domain.
+            return False
+        changes.append(change if change > gap / 1000 + 20 * noise / step else 0)
+    return bool(changes[1] > changes[0] / 3 > 0)
 
 
 def _dot(vector: np.ndarray, grad: np.ndarray) -> float:

@@ -18,7 +18,7 @@ _RUNGS = 18
 class Estimate(NamedTuple):
     """For each line the central slope with its error bound, and the right slope minus the left with its own.
 
-    `step` gave the best slope, and `slopes` holds those of all steps.
+    `step` gave the best slope, and `slopes` holds those of all steps. `swing` is the largest change of any step.
     """
 
     slope: np.ndarray
@@ -27,6 +27,7 @@ class Estimate(NamedTuple):
     bend_error: np.ndarray
     step: np.ndarray
     slopes: np.ndarray
+    swing: np.ndarray
 
 
 def central(changes: Changes, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -44,6 +45,7 @@ def estimate(changes: Changes, sizes: np.ndarray, noise: float) -> Estimate:
     steps = np.geomspace(sizes * 1e-10, np.maximum(sizes, 1) / 4, _RUNGS, axis=1)
     ratio = steps[:, 1:2] / steps[:, :1]
     slopes, bends = central(changes, steps)
+    swing = np.fmax.reduce((np.abs(slopes) + np.abs(bends) / 2) * steps, axis=1)
     # Richardson's extrapolation: for a smooth function, slopes are off by a multiple of step², and bends of step.
     slopes = slopes[:, :-1] + (slopes[:, :-1] - slopes[:, 1:]) / (ratio**2 - 1)
     bends = bends[:, :-1] + (bends[:, :-1] - bends[:, 1:]) / (ratio - 1)
@@ -54,7 +56,7 @@ def estimate(changes: Changes, sizes: np.ndarray, noise: float) -> Estimate:
     rounding = scatter[:, None] / steps
     slope, error, best = _settle(slopes, 2 * rounding)
     bend, bend_error, _ = _settle(bends, 6 * rounding)
-    return Estimate(slope, error, bend, bend_error, steps[np.arange(len(steps)), best], slopes)
+    return Estimate(slope, error, bend, bend_error, steps[np.arange(len(steps)), best], slopes, swing)
 
 
 def _settle(values: np.ndarray, rounding: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 from typing import Any, NamedTuple
 
@@ -34,10 +35,12 @@ class Place(NamedTuple):
     def lines(self, site: Site | None) -> list[str]:
         """The place as lines of a message."""
         found = [f"as part of {self.composite[2]}"] if self.composite else []
-        found += [f"in module {self.module_name()}"] * bool(self.modules)
+        if self.modules:
+            found.append(f"in module {self.module_name()}")
         if site is not None:
-            source = linecache.getline(*site).strip()
-            found += [f"at {site}", *[f"    {source}"] * bool(source)]
+            found.append(f"at {site}")
+            if source := linecache.getline(*site).strip():
+                found.append(f"    {source}")
         return found
 
 
@@ -54,6 +57,13 @@ def place_of(scope: Scope | None) -> Place:
             composite = scope
         scope = outer
     return Place(tuple(reversed(modules)), composite, rule_of)
+
+
+def definition_of(rule: Any) -> Site | None:
+    """Where the user wrote a function, or the rule that a custom operation holds."""
+    found = inspect.unwrap(rule)
+    code = getattr(getattr(getattr(found, "owner", None), "rule", found), "__code__", None)
+    return None if code is None else Site(code.co_filename, code.co_firstlineno)
 
 
 def paragraph(head: str, lines: list[str]) -> str:

@@ -18,6 +18,7 @@ from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import replay, tracing
 from tinygrad_de.transforms import vmap
 
+_FOREIGN_COST = 200_000  # Code that cannot be seen into is taken to be this slow, plus ten for each element.
 _NODE_COST = 2000  # Applying a primitive takes about as long as computing this many elements.
 _BATCH_ELEMENTS = 2**21
 _BATCH_CALLS = 512
@@ -88,8 +89,10 @@ class Prober:
         elements = sum(x.point.size for x in subject.variables) + self.base.size
         elements += sum(node.output.size for node in nodes if type(node.output) is not tuple)
         self.cost = elements + _NODE_COST * (len(nodes) + 5)
+        if subject.foreign:
+            self.cost = _FOREIGN_COST + 10 * elements
         self.batch_size = min(_BATCH_ELEMENTS // elements, _BATCH_CALLS)
-        self.batches = self.batch_size >= 4
+        self.batches = self.batch_size >= 4 and not subject.foreign
         self._traced: tuple[Program, list[Tensor]] | None = None
         self._latest: dict[tuple[Variable, bytes], np.ndarray] = {}
 

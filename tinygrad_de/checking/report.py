@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_de.checking.blame import Culprit
+from tinygrad_de.checking.blame import Blame, Culprit
 from tinygrad_de.checking.comparison import Mismatch
-from tinygrad_de.checking.places import paragraph, place_of
+from tinygrad_de.checking.places import definition_of, paragraph, place_of
 from tinygrad_de.checking.probing import Lines
+from tinygrad_de.checking.provenance import Origin
 from tinygrad_de.checking.subject import Run
 from tinygrad_de.engine.graph import Node, ancestors
-from tinygrad_de.engine.modes import Site
+from tinygrad_de.engine.modes import Scope, Site
 from tinygrad_de.engine.tensor import Tensor, wrap
+from tinygrad_de.ops.elementwise import IDENTITY
 
 Index = tuple[int, ...]
 _SHOWN = 3
-_GRAPH = ("node", "outputs", "_marked")
+_GRAPH = ("node", "outputs", "inputs", "_marked")
 
 
 def index_of(position: int, shape: Index) -> Index:
@@ -69,6 +70,7 @@ class Report:
             under rounding noise. These too were checked nearby.
         nearby: How many comparisons were made at those points nearby.
         extras: The further checks that passed.
+        explored: How many other inputs passed, with `explore=True`.
     """
 
     rows: list[Row] = field(default_factory=list)
@@ -76,11 +78,17 @@ class Report:
     unresolved: list[tuple[str, Index | None]] = field(default_factory=list)
     nearby: int = 0
     extras: list[str] = field(default_factory=list)
+    explored: int = 0
 
     @property
     def checked(self) -> int:
         """The number of comparisons that were sharp enough to count."""
         return self.nearby + sum(row.checked for row in self.rows)
+
+    @property
+    def skipped(self) -> int:
+        """The number of places that could be checked only nearby."""
+        return len(self.kinks) + len(self.unresolved)
 
     def __repr__(self) -> str:
         width = max((len(f"{row.name} {row.shape}") for row in self.rows), default=0)
@@ -97,8 +105,9 @@ class Report:
         for title, items in skipped.items():
             if items:
                 lines += [f"{len(items)} {title}, tried nearby instead:", *[f"  {item}" for item in items[:_SHOWN]]]
-        lines += [f"also right: {', '.join(self.extras)}"] * bool(self.extras)
-        return paragraph(f"gradcheck passed: {self.checked} comparison{'s' * (self.checked != 1)}", lines)
+        if self.extras:
+            lines.append(f"also right: {', '.join(self.extras)}")
+        return paragraph(f"gradcheck passed: {self.checked} comparison{'' if self.checked == 1 else 's'}", lines)
 
 
 class GradcheckError(AssertionError):
@@ -109,6 +118,8 @@ class GradcheckError(AssertionError):
         analytic: The derivative by the rules, and `numerical` by finite differences.
         op: The name of the operation at fault, and `site` the user's file and line.
         node: Its node, in the graph of the tensors in `outputs`.
+        inputs: With `explore=True`, the smallest arguments found to fail, and `test` a pytest test of them as text.
+        at_tie: Whether the fault is in how equal elements share a gradient.
     """
 
     __module__ = "tinygrad_de"
@@ -120,6 +131,9 @@ class GradcheckError(AssertionError):
     site: Site | None = None
     node: Node | None = None
     outputs: list[Tensor] | None = None
+    inputs: tuple[Any, ...] | None = None
+    test: str | None = None
+    at_tie: bool = False
     _marked: Any = ()
 
     def draw(self, **options: Any) -> Any:
@@ -148,40 +162,83 @@ def _output_name(run: Run, weights: np.ndarray) -> str:
     raise AssertionError("the weights are longer than the outputs")
 
 
-def _cause(culprit: Culprit | None) -> list[str]:
+def _rule_lines(node: Node | None) -> list[str]:
+    """Where the user wrote the rule of a custom operation."""
+    site = definition_of(node.attributes["rule"].rule) if node is not None and node.op.family == "attach" else None
+    return [] if site is None else [f"whose rule is at {site}"]
+
+
+def _located(head: str, scope: Scope | None, site: Site | None, rule_of: Node | None = None) -> list[str]:
+    place = place_of(scope)
+    lines = [f"inside the derivative rule of {place.rule_of.op.name}"] if place.rule_of else []
+    lines += place.lines(site) + _rule_lines(place.rule_of or rule_of)
+    return [head, *[f"  {line}" for line in lines]]
+
+
+def _cut_lines(cut: Origin) -> list[str]:
+    if cut.op is None:
+        head = "The gradient is lost where data, as from .numpy() or .item(), becomes a tensor again"
+    elif cut.op is IDENTITY:
+        head = "The gradient is dropped by .detach() or .data"
+    else:
+        head = f"The gradient is dropped by {cut.op.name}, which runs under td.no_grad()"
+    return _located(head, cut.scope, cut.site)
+
+
+def _cause(blame: Blame, foreign: bool) -> list[str]:
+    culprit, cut, _ = blame
     if culprit is None:
+        if cut is not None:
+            return [*_cut_lines(cut), "So the output is outside the graph."]
+        if foreign:
+            return []
         return [
             "No derivative rule accounts for it. The output depends on it outside the graph: look for .detach(),",
             "td.no_grad(), .numpy(), .item(), or an `if` that holds at this point alone.",
         ]
-    node, place = culprit.node, place_of(culprit.node.scope)
-    inputs = f"input {' or '.join(map(str, culprit.inputs))}"
+    node, inputs = culprit.node, f"input {' or '.join(map(str, culprit.inputs))}"
     factor = f": it gives {culprit.ratio:.6g} times the true value" if np.isfinite(culprit.ratio) else ""
-    head = {
-        "rule": f"The derivative rule of {node.op.name} is wrong for its {inputs}{factor}",
-        "cut": f"The graph is cut before {inputs} of {node.op.name}, as by .detach(), td.no_grad() or .numpy()",
-        "branch": f"The condition of {node.op.name} holds at this point alone, and that side has another slope",
-    }[culprit.fault]
-    lines = [f"inside the derivative rule of {place.rule_of.op.name}"] if place.rule_of else []
-    lines += place.lines(node.site) + _rule_definition(place.rule_of or (node if culprit.fault == "rule" else None))
-    return [head, *[f"  {line}" for line in lines]]
-
-
-def _rule_definition(node: Node | None) -> list[str]:
-    """Where the user wrote the rule of a custom operation."""
-    found: Any = node.attributes["rule"].rule if node is not None and node.op.family == "attach" else None
-    code = getattr(getattr(getattr(inspect.unwrap(found), "owner", None), "rule", None), "__code__", None)
-    return [] if code is None else [f"whose rule is at {code.co_filename}:{code.co_firstlineno}"]
+    if foreign:
+        return [f"The gradient given for {node.op.name} is wrong{factor}", *[f"  {x}" for x in _rule_lines(node)]]
+    if culprit.fault == "rule":
+        head = f"The derivative rule of {node.op.name} is wrong for its {inputs}{factor}"
+        return _located(head, node.scope, node.site, node)
+    if culprit.fault == "branch":
+        head = f"The condition of {node.op.name} holds at this point alone, and that side has another slope"
+        return _located(head, node.scope, node.site)
+    if cut is None:
+        head = f"The graph is cut before {inputs} of {node.op.name}, as by .detach(), td.no_grad() or .numpy()"
+        return _located(head, node.scope, node.site)
+    head = f"So the graph is cut before {inputs} of {node.op.name}"
+    # Gradients are added up between the rules, at no line of the user's.
+    between_rules = place_of(cut.scope).rule_of is not None or node.site == cut.site
+    return _cut_lines(cut) + ([head] if between_rules else _located(head, node.scope, node.site))
 
 
 def _also_affected(culprit: Culprit | None, mismatch: Mismatch, run: Run) -> list[str]:
     before = set(ancestors([culprit.node])) if culprit is not None and culprit.fault == "rule" else set()
     names = [str(x.name) for x in run.tensors if x._node in before and x.name != mismatch.line.variable.name]
-    more = f" and {len(names) - 2 * _SHOWN} more" * (len(names) > 2 * _SHOWN)
-    return [f"Also passing through it: the gradients of {', '.join(names[: 2 * _SHOWN])}{more}"] * bool(names)
+    more = f" and {len(names) - 2 * _SHOWN} more" if len(names) > 2 * _SHOWN else ""
+    return [f"Also passing through it: the gradients of {', '.join(names[: 2 * _SHOWN])}{more}"] if names else []
 
 
-def mismatch_error(mismatch: Mismatch, culprit: Culprit | None, run: Run, what: str, note: str) -> GradcheckError:
+def _name_the_fault(error: GradcheckError, blame: Blame) -> None:
+    culprit, cut, _ = blame
+    rule_of = None if cut is None else place_of(cut.scope).rule_of
+    if culprit is not None:
+        error.node, error.op, error.site = culprit.node, culprit.node.op.name, culprit.node.site
+        # A drawing calls a node a wrong rule, and only highlights a tensor.
+        error._marked = culprit.node if culprit.fault == "rule" else wrap(culprit.node.output, culprit.node)
+        if rule_of is None and culprit.fault != "rule" and (user := place_of(culprit.node.scope).rule_of) is not None:
+            error.op = user.op.name  # The rule uses a value that was cut off before it ran.
+            return
+    if cut is not None:
+        error.site = cut.site
+    if rule_of is not None:
+        error.op = rule_of.op.name
+
+
+def mismatch_error(mismatch: Mismatch, blame: Blame, what: str, note: str, foreign: bool) -> GradcheckError:
     line, comparison, variable = mismatch.line, mismatch.comparison, mismatch.line.variable
     analytic, numerical, index = float(comparison.analytic[0]), float(comparison.numerical[0]), line_index(line, 0)
     element = spelled(variable.name, index)
@@ -190,15 +247,19 @@ def mismatch_error(mismatch: Mismatch, culprit: Culprit | None, run: Run, what: 
         + ("" if index is None else f", where {element} = {variable.point[index]:.6g}"),
         f"  backward:           {analytic: .9g}",
         f"  finite differences: {numerical: .9g} ± {comparison.error[0]:.0e}",
-        *[note] * bool(note),
-        *_cause(culprit),
-        *_also_affected(culprit, mismatch, run),
+        *filter(None, [note]),
+        *_cause(blame, foreign),
     ]
+    if not foreign:
+        lines += _also_affected(blame.culprit, mismatch, blame.run)
+    elif lines[0].startswith("d ("):
+        lines.append("Only a weighted sum of the outputs shows it. Does the gradient multiply by its first argument?")
+    if blame.cut is not None and variable.kind == "parameter" and what == "gradient":
+        lines.append("If that is meant, freeze the parameter with .requires_grad_(False).")
     error = GradcheckError(paragraph(f"gradcheck: the {what} of {variable.kind} {variable.name} is wrong", lines))
     error.name, error.element, error.analytic, error.numerical = variable.name, index, analytic, numerical
-    error.outputs = list(run.outputs.values())
-    if culprit is not None:
-        error.node, error.op, error.site = culprit.node, culprit.node.op.name, culprit.node.site
-        # A drawing calls a node a wrong rule, and only highlights a tensor.
-        error._marked = culprit.node if culprit.fault == "rule" else wrap(culprit.node.output, culprit.node)
+    error.outputs = list(blame.run.outputs.values())
+    _name_the_fault(error, blame)
+    if foreign and blame.culprit is not None and blame.culprit.node.op.family == "attach":
+        error.site = definition_of(blame.culprit.node.attributes["rule"].rule)
     return error
