@@ -79,7 +79,7 @@ def erfc(x: TensorLike) -> Tensor:
 @native(MANY_PASSES)
 def erfinv(x: TensorLike) -> Tensor:
     """The inverse of `erf`: ±inf at ±1, and NaN beyond."""
-    return _erfinv(x)
+    return _erfinv(as_float(x))
 
 
 @composite

@@ -139,6 +139,15 @@ def test_gamma_draws_move_with_their_quantile_to_second_order(run):
     np.testing.assert_allclose(second, (ahead - 2 * x + behind) / step**2, rtol=1e-3, atol=1e-4)
 
 
+def test_the_gradient_of_gamma_draws_in_float32():
+    def slopes(dtype):
+        td.manual_seed(0)
+        alpha = td.Tensor(np.repeat([0.25, 1.0, 2.5, 64.0], 200), dtype=dtype)
+        return td.grad(lambda alpha: D.Gamma(alpha, 1.0).rsample().sum())(alpha)
+
+    assert td.allclose(slopes("float32"), slopes("float64"), rtol=1e-4)
+
+
 def test_tiny_concentrations_give_finite_densities_and_gradients():
     alpha = td.full(3, 1e-3, requires_grad=True)
     for p in (D.Dirichlet(alpha), D.Beta(alpha, alpha), D.Gamma(alpha, 1.0)):

@@ -81,6 +81,19 @@ def test_triangular_solves_equal_scipy(device, size, columns, lower):
     assert_same(td.linalg.solve(td.Tensor(triangle, device=device), right), np.linalg.solve(triangle, b))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_triangular_solves_take_any_memory_layout(dtype):
+    a, b = (td.Tensor(x, dtype=dtype) for x in (rng.normal(size=(6, 6)) + 9 * np.eye(6), rng.normal(size=(6, 6))))
+    for matrix, right in [
+        (a.T, b.T),
+        (a[::-1, ::-1], b[:, 0]),
+        (a[::2, ::2], b[0].broadcast_to((3, 6))),
+        (a[:1, :1], b[:1]),
+    ]:
+        wanted = scipy.linalg.solve_triangular(matrix.numpy(), right.numpy())
+        assert_same(td.linalg.solve_triangular(matrix, right), wanted, 1e-5)
+
+
 def spectral(function):
     def of_matrix(a):
         values, vectors = td.linalg.eigh(a)

@@ -62,3 +62,9 @@ def test_xlogy_at_zero(run):
     np.testing.assert_allclose(run(td.special.xlogy)(x, y).numpy(), scipy.special.xlogy(x, y))
     gradients = run(td.grad(lambda x, y: td.special.xlogy(x, y).sum(), (0, 1)))(td.zeros(2), td.Tensor([0, np.e]))
     np.testing.assert_allclose(td.stack(gradients).numpy(), [[0, 1], [0, 0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", RANGES)
+def test_integers_become_float32(name):
+    found = getattr(td.special, name)(td.Tensor([0, 1]))
+    np.testing.assert_allclose(found.numpy(), getattr(scipy.special, name)(np.float32([0, 1])), rtol=1e-6, strict=True)

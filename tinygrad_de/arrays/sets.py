@@ -1,21 +1,25 @@
 """Distinct values, membership, and the positions of true elements."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.conversion import astype, detach
-from tinygrad_de.arrays.creation import iota, ones, ones_like, zeros
+from tinygrad_de.arrays.creation import full, iota, ones
 from tinygrad_de.arrays.elementwise import isnan, minimum, where
 from tinygrad_de.arrays.indexing import nonzero, segment_sum, take
-from tinygrad_de.arrays.joining import concatenate, stack
+from tinygrad_de.arrays.joining import concatenate, diff, stack
 from tinygrad_de.arrays.operands import require, together
+from tinygrad_de.arrays.padding import pad
 from tinygrad_de.arrays.shaping import moveaxis, one_axis, with_shape
-from tinygrad_de.arrays.sorting import argsort, searchsorted, sort
-from tinygrad_de.engine.dtypes import BOOL, INT64
+from tinygrad_de.arrays.sorting import argsort, searchsorted
+from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.engine.dtypes import BOOL
 from tinygrad_de.engine.modes import composite, current_mode, user_site
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.engine.tracing import TraceError
+from tinygrad_de.ops.primitive import Primitive, like_first
 
 __all__ = ["argwhere", "isin", "unique"]
 
@@ -23,18 +27,31 @@ _FEW = 32
 """Up to this many values, comparing with each is faster than searching."""
 
 
-def _refuse_tracing(operation: str) -> None:
-    if (trace := current_mode().trace) is not None:
+def _unsorted(grad: Tensor, output: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
+    (x,) = inputs
+    starts = with_shape(iota(math.prod(x.shape[:-1]), x.device) * x.shape[-1], (*x.shape[:-1], 1))
+    return [with_shape(segment_sum(grad, argsort(x) + starts, x.size), x.shape)]
+
+
+# `sort` along the last axis. Sorting values is some 30 times faster than finding their positions, so this leaves the
+# positions to the backward pass.
+SORTED = Primitive("sorted", "host", lambda xp, x: xp.sort(x, -1), like_first, joint_rule=_unsorted)
+
+
+def _true_places(operation: str, flags: Tensor, size: int | None, filler: int) -> Tensor:
+    """Where a vector is true, filled up to `size` if that is given."""
+    trace = current_mode().trace
+    if size is None and trace is None:
+        return nonzero(flags)[0]
+    if size is None and trace is not None:
         raise TraceError(
             f"{user_site()}: the shape of {operation}'s result depends on data, which {trace.purpose} does not have "
             "while it traces. Give the most that there can be as size=n"
         )
-
-
-def _room(operation: str, size: int, needed: Tensor) -> int:
     size = as_count(operation, "size", size, least=0)
-    require(needed <= size, f"{operation}: found more than size={size} results. Give a larger size")
-    return size
+    require(flags.sum() <= size, f"{operation}: found more than size={size} results. Give a larger size")
+    slots = where(flags, minimum(flags.cumsum() - 1, size), size)
+    return segment_sum(iota(len(flags), flags.device) - filler, slots, size + 1)[:size] + filler
 
 
 @composite
@@ -48,15 +65,9 @@ def argwhere(x: TensorLike, *, size: int | None = None, fill_value: int = -1) ->
     x = as_tensor(x)
     if not x.ndim:
         return argwhere(x[None], size=size)[:, :0]
-    if size is None:
-        _refuse_tracing("argwhere")
-        return stack(nonzero(x), 1)
-    found = with_shape(astype(x, BOOL), (x.size,))
-    count = found.sum()
-    size = _room("argwhere", size, count)
-    flat = segment_sum(iota(x.size, x.device), where(found, minimum(found.cumsum() - 1, size), size), size + 1)[:size]
+    flat = _true_places("argwhere", with_shape(astype(x, BOOL), (x.size,)), size, -1)
     columns = [flat // math.prod(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.ndim)]
-    return where(iota(size, x.device)[:, None] < count, stack(columns, 1), fill_value)
+    return where(flat[:, None] >= 0, stack(columns, 1), fill_value)
 
 
 @composite
@@ -72,7 +83,7 @@ def isin(element: TensorLike, test_elements: TensorLike, assume_unique: bool = F
     if len(values) <= _FEW:
         found = (with_shape(values, values.shape + (1,) * element.ndim) == element).any(0)
     else:
-        values = sort(values)
+        values = apply(SORTED, values)
         found = take(values, searchsorted(values[:-1], element)) == element
     return ~found if invert else found
 
@@ -86,7 +97,7 @@ def unique(
     axis: int | None = None,
     *,
     size: int | None = None,
-    fill_value: TensorLike = False,
+    fill_value: TensorLike = 0,
 ) -> Any:
     """The distinct values, or slices along `axis`, in sorted order. The gradient of each goes to its first occurrence.
 
@@ -99,34 +110,29 @@ def unique(
     given = as_tensor(x)
     x, place = one_axis(given, axis, "unique")
     rows = moveaxis(x, place, 0)
-    order, starts = _runs(with_shape(detach(rows), (len(rows), math.prod(rows.shape[1:]))))
-    count, groups = starts.sum(), starts.cumsum() - 1
-    if size is None:
-        _refuse_tracing("unique")
-        room, first = int(count), order[starts]
-        values = take(rows, first, 0)
-    else:
-        room = _room("unique", size, count)
-        first = segment_sum(where(starts, order, 0), groups, room)
-        used = with_shape(iota(room, x.device) < count, (room,) + (1,) * (x.ndim - 1))
-        taken = take(rows, first, 0) if len(rows) else zeros((room, *rows.shape[1:]), x.dtype, device=x.device)
-        values = where(used, taken, fill_value)
-    results = [moveaxis(values, 0, place)]
-    if return_index:
-        results.append(first)
-    if return_inverse:
-        results.append(with_shape(segment_sum(groups, order, len(rows)), given.shape if axis is None else order.shape))
+    order = _order(detach(rows)) if rows.ndim > 1 or return_index or return_inverse else None
+    ordered = apply(SORTED, rows) if order is None else take(rows, order, 0)
+    before, after = detach(ordered)[:-1], detach(ordered)[1:]
+    differs = (before != after) & ~(isnan(before) & isnan(after))
+    differs = differs.any(tuple(range(1, x.ndim))) if x.ndim > 1 else differs
+    starts = concatenate([ones(min(len(rows), 1), BOOL, device=x.device), differs])
+    first = _true_places("unique", starts, size, len(rows))  # Those that only fill up point past the end.
+    filler = full((1, *rows.shape[1:]), fill_value, x.dtype, device=x.device)
+    results = [moveaxis(take(ordered if size is None else concatenate([ordered, filler]), first, 0), 0, place)]
+    if order is not None and return_index:
+        results.append(take(pad(order, (0, 1)), first))
+    if order is not None and return_inverse:
+        inverse = segment_sum(starts.cumsum() - 1, order, len(rows))
+        results.append(with_shape(inverse, given.shape if axis is None else order.shape))
     if return_counts:
-        results.append(segment_sum(ones_like(groups, INT64), groups, room))
+        results.append(diff(pad(first, (0, 1), constant_values=len(rows))))
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _runs(table: Tensor) -> tuple[Tensor, Tensor]:
-    """The order that sorts the rows of a matrix, and whether each row in that order differs from the one before."""
-    order = argsort(table[:, -1]) if table.shape[1] else iota(len(table), table.device)
-    for column in reversed(range(table.shape[1] - 1)):
+def _order(rows: Tensor) -> Tensor:
+    """The positions that sort rows as a dictionary sorts words."""
+    table = with_shape(rows, (len(rows), math.prod(rows.shape[1:])))
+    order = iota(len(table), table.device)
+    for column in reversed(range(table.shape[1])):
         order = order[argsort(table[:, column][order])]
-    ordered = table[order]
-    before, after = ordered[:-1], ordered[1:]
-    differs = ((before != after) & ~(isnan(before) & isnan(after))).any(1)
-    return order, concatenate([ones(min(len(table), 1), BOOL, device=table.device), differs])
+    return order

@@ -10,12 +10,14 @@ from tinygrad_de.arrays.elementwise import absolute, ceil, clip, floor, isfinite
 from tinygrad_de.arrays.indexing import segment_sum, take_along_axis
 from tinygrad_de.arrays.joining import concatenate, diff
 from tinygrad_de.arrays.operands import require, together
+from tinygrad_de.arrays.sets import SORTED
 from tinygrad_de.arrays.shaping import squeeze, with_axes, with_shape
-from tinygrad_de.arrays.sorting import argsort, searchsorted
+from tinygrad_de.arrays.sorting import searchsorted
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT64, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.ops import Shape
 from tinygrad_de.ops.indexing import GATHER
 from tinygrad_de.ops.reduction import reduced_shape
 
@@ -33,6 +35,16 @@ _METHODS: dict[str, Any] = {
 }
 
 
+def _sorted_rows(name: str, x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Shape]:
+    """A row in order, with NaN last, for each element of a reduction's result, and that result's shape."""
+    axes = as_axes(axis, x.ndim, name)
+    shape, size = reduced_shape(x.shape, axes, keepdims), math.prod(x.shape[axis] for axis in axes)
+    if not size:
+        return full((math.prod(shape), 1), math.nan, x.dtype, device=x.device), shape
+    rows = with_axes(x, (*[axis for axis in range(x.ndim) if axis not in axes], *axes))
+    return apply(SORTED, with_shape(rows, (math.prod(shape), size))), shape
+
+
 def _quantiles(name: str, x: TensorLike, q: TensorLike, axis: Axes, method: str, keepdims: bool) -> Tensor:
     """The function of that name."""
     if method not in _METHODS:
@@ -40,21 +52,16 @@ def _quantiles(name: str, x: TensorLike, q: TensorLike, axis: Axes, method: str,
     x = as_tensor(x)
     x = as_float(x) if method in ("linear", "midpoint") or not x.size else x
     q, whole = asarray(q, FLOAT64, device=x.device), 100 if name.endswith("percentile") else 1
-    if not name.endswith("median"):
-        require((q >= 0) & (q <= whole), f"{name}: q must be from 0 to {whole}")
-    axes = as_axes(axis, x.ndim, name)
-    shape, size = reduced_shape(x.shape, axes, keepdims), math.prod(x.shape[axis] for axis in axes)
-    if not size:
-        return full(q.shape + shape, math.nan, x.dtype, device=x.device)
-    rows = with_shape(with_axes(x, (*[a for a in range(x.ndim) if a not in axes], *axes)), (math.prod(shape), size))
-    present = size - isnan(rows).sum(1, keepdims=True)  # NaN is sorted last.
+    require((q >= 0) & (q <= whole), f"{name}: q must be from 0 to {whole}")
+    ordered, shape = _sorted_rows(name, x, axis, keepdims)
+    size = ordered.shape[1]
+    present = size - isnan(ordered).sum(1, keepdims=True)
     last = clip(present - 1, 0)
     place = _METHODS[method](last * with_shape(q / whole, (q.size,)))
     low = astype(floor(place), INT64)
-    order = argsort(rows, 1)
-    result = below = take_along_axis(rows, take_along_axis(order, low, 1), 1)
+    result = below = take_along_axis(ordered, low, 1)
     if x.dtype.kind == "f":
-        above = take_along_axis(rows, take_along_axis(order, minimum(low + 1, last), 1), 1)
+        above = take_along_axis(ordered, minimum(low + 1, last), 1)
         result = _between(below, above, astype(place - low, x.dtype))
         result = where(present >= (1 if name.startswith("nan") else size), result, math.nan)
     return with_shape(result.T, q.shape + shape)
@@ -107,7 +114,10 @@ def nanpercentile(
 @composite
 def median(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The middle element in sorted order, or the mean of the middle two."""
-    return _quantiles("median", x, 0.5, axis, "linear", keepdims)
+    ordered, shape = _sorted_rows("median", as_float(x), axis, keepdims)
+    half, odd = divmod(ordered.shape[1], 2)
+    middle = ordered[:, half] if odd else ordered[:, half - 1] / 2 + ordered[:, half] / 2
+    return with_shape(where(isnan(ordered[:, -1]), math.nan, middle), shape)
 
 
 @composite

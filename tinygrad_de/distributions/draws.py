@@ -6,37 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.arrays.conversion import detach
+from tinygrad_de.arrays.conversion import astype, detach
+from tinygrad_de.arrays.creation import iota
 from tinygrad_de.arrays.elementwise import exp, expm1, log1p, sqrt, where
 from tinygrad_de.arrays.random import randint
 from tinygrad_de.arrays.shaping import broadcast_to
 from tinygrad_de.backends import Array, device_of, move
 from tinygrad_de.distributions.base import wide
 from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.native import MANY_STEPS, native
-from tinygrad_de.ops import Primitive, Shape
-from tinygrad_de.ops.primitive import like_first
+from tinygrad_de.ops import Primitive, Shape, Spec
 from tinygrad_de.special import digamma
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(24)
-_ORDERS = np.arange(24.0)
-_SERIES = np.array([(-1) ** n / math.factorial(n) for n in range(24)])
-_DECAY = 30
-"""The integral stops where its integrand has fallen by the exponential of this."""
+_TERMS = {4: 14, 8: 24}
+"""By the size of a float, the number of terms that the gradient of a gamma draw is a sum of."""
+_QUADRATURES = {terms: np.polynomial.legendre.leggauss(terms) for terms in _TERMS.values()}
+_SERIES = np.array([(-1) ** n / math.factorial(n) for n in range(_TERMS[8])])
 
 
 def _sampler(name: str, draw: Callable[..., Array], rule: Any = None) -> Callable[[Tensor, Shape], Tensor]:
     """The function that gives float64 draws of a shape, from `draw(generator, parameter)`."""
 
     def kernel(xp: Any, parameter: Array, seed: Array) -> Array:
-        values, seeds, result = move(parameter, "cpu"), move(seed, "cpu"), np.empty(parameter.shape)
+        values, seeds = move(parameter, "cpu").astype(FLOAT64), move(seed, "cpu")
+        result = np.empty(parameter.shape)
         for example in np.ndindex(seeds.shape):  # Under `vmap` each example has a seed.
             result[example] = draw(np.random.default_rng(seeds[example]), values[example])
         return move(result, device_of(parameter))
 
-    op = Primitive(name, "host", kernel, like_first, joint_rule=rule)
-    return lambda x, shape: apply(op, broadcast_to(wide(x), shape), randint(2**48, device=x.device))
+    op = Primitive(name, "host", kernel, lambda x, seed: Spec(x.shape, FLOAT64), joint_rule=rule)
+    return lambda x, shape: apply(op, broadcast_to(x, shape), randint(2**48, device=x.device))
 
 
 def _log_gamma(generator: Any, alpha: Array) -> Array:
@@ -51,9 +52,11 @@ def _slope(alpha: Tensor, y: Tensor) -> Tensor:
     That is the integral of (u + y - ψ(α)) exp(αu - x (exp(u) - 1)) from 0 to either infinity, and we go the way in
     which it keeps its sign. Below x = 2 it is a power series, and above a Gauss-Legendre sum.
     """
-    nodes, weights, orders, signs = (Tensor(row, device=y.device) for row in (_NODES, _WEIGHTS, _ORDERS, _SERIES))
+    count, alpha = _TERMS[alpha.dtype.itemsize], wide(alpha)
+    nodes, weights, signs = (Tensor(row, device=y.device) for row in (*_QUADRATURES[count], _SERIES[:count]))
+    orders, decay = iota(count, y.device, FLOAT64), count + 4  # The integral ends where exp(-decay) is left.
     x, centred = exp(y), y - digamma(alpha)
-    up, down = _DECAY / detach(x), _DECAY / detach(alpha)
+    up, down = decay / detach(x), decay / detach(alpha)
     half = where(centred > 0, log1p(up + sqrt(2 * up)), -down - sqrt(2 * down)) / 2
     u, inverse = half[..., None] * (nodes + 1), 1 / (alpha[..., None] + orders)
     integrand = (u + centred[..., None]) * exp(alpha[..., None] * u - x[..., None] * expm1(u))
@@ -62,7 +65,7 @@ def _slope(alpha: Tensor, y: Tensor) -> Tensor:
 
 
 def _log_gamma_rule(grad: Tensor, y: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
-    return [grad * _slope(inputs[0], y), None]
+    return [astype(grad * _slope(inputs[0], y), inputs[0].dtype), None]
 
 
 log_gamma = _sampler("log_gamma", _log_gamma, _log_gamma_rule)

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
 from tinygrad_de.backends import Array, device_of
+from tinygrad_de.ops import blas
 from tinygrad_de.ops.primitive import Spec, define, like_first
 
 _BLOCK = 48
@@ -29,7 +31,7 @@ def _attempt(xp: Any, routine: Callable[..., Array], problem: str, *inputs: Arra
 def _substitute(xp: Any, a: Array, x: Array, lower: bool) -> Array:
     """Overwrite the right-hand sides `x` with the solution.
 
-    NumPy has no triangular solver. Halving the triangle leaves nearly all of the n² work to matrix products.
+    It serves stacks of matrices and any array library. Halving the triangle leaves most work to matrix products.
     """
     size = a.shape[-1]
     if size > _BLOCK:
@@ -50,7 +52,13 @@ def _substitute(xp: Any, a: Array, x: Array, lower: bool) -> Array:
 
 
 def _solve_triangular(xp: Any, a: Array, b: Array, lower: bool) -> Array:
-    return _attempt(xp, lambda a, b: _substitute(xp, a, b.copy(), lower), _SINGULAR, a, b)
+    def solved(a: Array, b: Array) -> Array:
+        if not a.diagonal(0, -2, -1).all():
+            raise LinAlgError
+        x = b.copy()
+        return x if xp is np and a.ndim == 2 and blas.substitute(a, x, lower) else _substitute(xp, a, x, lower)
+
+    return _attempt(xp, solved, _SINGULAR, a, b)
 
 
 def _is_lower(xp: Any, a: Array) -> bool:
