@@ -128,6 +128,7 @@ FUNCTIONS = {
     "scan without rows": lambda x: td.scan(lambda h, _: (td.tanh(h * x), None), x, length=4),
     "nested scans": lambda x: td.scan(lambda h, r: td.scan(lambda g, _: (td.sin(g + r), g), h, length=2), x[:, 0], x.T),
     "jit": lambda x: td.jit(td.tanh)(x),
+    "squeeze": lambda x: x[:, :1].squeeze().reshape(-1),
     "identity": lambda x: (x, x, td.ones(2)),
 }
 
@@ -148,9 +149,55 @@ def test_formulas_hold_at_tiny_and_special_values(path):
     np.testing.assert_array_equal(run(path, np.float32([np.inf])), [[np.inf], [np.inf]])
 
 
-def test_every_primitive_is_converted_or_known_not_to_be():
-    unconverted = {name for name in set(PRIMITIVES) - set(CONVERTERS) if PRIMITIVES[name].family != "host"}
-    assert unconverted <= {"literal", "loop", "pick", "gammaln", "digamma", "erfcx", "erfinv", "ndtri"}
+def on_pairs(a, b):
+    """Everything that works element by element, or along rows, on this dtype."""
+    names = "add multiply maximum minimum less less_equal equal not_equal"
+    names += " subtract floor_divide remainder" if a.dtype.kind != "b" else ""
+    names += {"f": " divide power arctan2", "b": " bitwise_and bitwise_or bitwise_xor"}.get(
+        a.dtype.kind, " bitwise_and bitwise_or bitwise_xor left_shift right_shift"
+    )
+    results = {name: getattr(td, name)(a, b) for name in names.split() if (name, a.dtype) != ("arctan2", "float64")}
+    names = "absolute relu" + (" negative sign" if a.dtype.kind != "b" else "")
+    names += " exp expm1 log log1p sqrt tanh sigmoid erf floor rint" if a.dtype.kind == "f" else " invert"
+    results |= {name: getattr(td, name)(a) for name in names.split()}
+    results |= {dtype: a.astype(dtype) for dtype in ("bool", "uint8", "int32", "int64", "uint64", "float32")}
+    rows = td.stack([a, b, a], axis=1)
+    results |= {name: getattr(td, name)(rows, axis=1) for name in ("max", "min", "argmax", "argsort", "cumsum", "sum")}
+    results |= {"where": td.where(a < b, a, b), "pad": td.pad(a, 1), "topk": td.topk(td.tile(rows, 400), 3).indices}
+    if a.dtype == "float32":
+        results["pool"] = F.max_pool1d(rows[:, None], 2, 1)
+    return results
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint8", "int32", "int64", "uint64", "bool"])
+def test_the_file_agrees_at_the_extremes_of_each_dtype(path, dtype):
+    if "float" in dtype:
+        values = np.array([np.nan, np.inf, -np.inf, 0, 1, -1, 0.1, -2.5, 7, 300, -1e30, 3 * 2.0**62], dtype)
+    else:
+        values = np.array([0, 1, -1, 2, -7, 63, 64, 2**31 - 1, 2**63 - 1, -(2**63), -(2**31), -128]).astype(dtype)
+    a, b = np.repeat(values, len(values)), np.tile(values, len(values))
+    td.export_onnx(on_pairs, a, b, path=path, batch_axis=None)
+    onnx.checker.check_model(path, full_check=True)
+    wrong = []
+    for found, (name, expected) in zip(run(path, a, b), on_pairs(td.Tensor(a), td.Tensor(b)).items(), strict=True):
+        expected = expected.numpy()
+        same = np.isclose(found, expected, 1e-5, 1e-6, True) if found.dtype.kind == "f" else found == expected
+        if found.dtype != expected.dtype or not same.all():
+            wrong.append(name)
+    assert not wrong
+
+
+def test_long_sums_stay_accurate_in_the_file(path):
+    def function(x):
+        return x.sum(axis=0), x.cumsum(axis=0)[-1], td.segment_sum(x, td.zeros(len(x), "int64"), 1)[0]
+
+    td.export_onnx(function, td.zeros((2, 2)), path=path)
+    np.testing.assert_allclose(run(path, np.full((10**6, 2), 0.1, "float32")), 1e5, rtol=1e-4)
+
+
+def test_every_primitive_is_converted_or_runs_on_the_host():
+    unconverted = {name for name, op in PRIMITIVES.items() if not {name, op.family} & {*CONVERTERS, "host"}}
+    assert unconverted == {"literal", "loop", "pick"}
 
 
 def test_the_batch_may_lie_on_another_axis(path):
@@ -204,6 +251,10 @@ def exp(x):
         (lambda x: td.linalg.solve(x.T @ x, x.T), "cannot export solve"),
         (lambda x: td.stack([row * 2 for row in x]), "other steps at other batch sizes"),
         (lambda x: x[:100].mean(), "batch size"),
+        (lambda x: x[:50_000].mean(), "batch size"),
+        (lambda x: x[-2:].mean(axis=0), "a batch of 1"),
+        (lambda x: x if len(x) == 1 else x - x.mean(axis=0), "a batch of 1"),
+        (lambda x: x / max(len(x) - 1, 1), "a batch of 1"),
         (lambda x: x[: len(x) // 2], r"cannot export slice.*not as a \* batch \+ b"),
         (lambda x: x / len(x) ** 0.5, r"cannot export divide.*not as a \* batch \+ b"),
         (lambda x: x + np.random.default_rng().random(6), "from call to call"),

@@ -1,4 +1,4 @@
-"""One converter for each primitive: `converter(graph, step, *input_names, **attributes)` names the result."""
+"""A converter for each primitive, or family: `converter(graph, step, *input_names, **attributes)` names the result."""
 
 import math
 import string
@@ -7,36 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.engine.dtypes import BOOL, INT64
-from tinygrad_de.files.exporting.elementwise import FORMULAS
+from tinygrad_de.compiler.scalars import Register
+from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64, INT64
+from tinygrad_de.files.exporting.elementwise import Nodes, in_int64
 from tinygrad_de.files.exporting.graph import Graph, Unsupported
-from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, Size, Step, equal
+from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, Size, Step, equal, varies
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import Labels
-from tinygrad_de.ops.elementwise import COMPARISONS
 from tinygrad_de.ops.indexing import scatter_start
+from tinygrad_de.ops.reduction import LONG
 
 Converter = Callable[..., Any]
 Sizes = Sequence[Size]
 
 
-def _widening(converter: Converter) -> Converter:
-    """Compute on booleans and narrow integers in int64, for which runtimes have kernels."""
+def _widening(converter: Converter, ordering: bool = False) -> Converter:
+    """The converter, given its booleans and integers as int64."""
 
-    def convert(g: Graph, step: Step, *inputs: str, **attributes: Any) -> Any:
-        if g.dtype.kind == "f" or g.dtype.itemsize == 8:
-            return converter(g, step, *inputs, **attributes)
-        g.dtype, kept = INT64, int(step.op == "where")
-        result = converter(g, step, *inputs[:kept], *(g.cast(x, INT64) for x in inputs[kept:]), **attributes)
-        return result if step.op in COMPARISONS else g.cast(result, step.dtype)
+    def convert(g: Graph, step: Step, *inputs: str, **attributes: Any) -> str:
+        dtype = step.inputs[0].dtype
+        g.dtype = dtype if dtype.kind == "f" else INT64
+        return in_int64(
+            g, lambda *xs: converter(g, step, *xs, **attributes), inputs, dtype, ordering, step.op != "argsort"
+        )
 
     return convert
 
 
-def _elementwise(g: Graph, step: Step, *inputs: str) -> Any:
-    if step.op == "invert" and step.dtype == BOOL:
-        return g("Not", *inputs)
-    return _widening(lambda g, step, *widened: FORMULAS[step.op](g, *widened))(g, step, *inputs)
+def _elementwise(g: Graph, step: Step, *inputs: str, **_: Any) -> str:
+    nodes = Nodes(g)
+    return nodes.apply(
+        step.op, step.dtype, *[Register(nodes, name, x.dtype) for name, x in zip(inputs, step.inputs)]
+    ).text
 
 
 def _constant(g: Graph, step: Step, values: Sequence[np.ndarray], name: str | None) -> str:
@@ -51,8 +53,45 @@ def _constant(g: Graph, step: Step, values: Sequence[np.ndarray], name: str | No
     return g("Expand", fills[0] if (fills == fills[0]).all() else g.following_batch(fills), g.sizes(step.shape))
 
 
-def _reduction(op: str) -> Converter:
-    return _widening(lambda g, step, x, axes, keepdims: g(op, x, g.sizes(axes), keepdims=int(keepdims)) if axes else x)
+def _sum(g: Graph, step: Step, x: str, axes: Shape, keepdims: bool) -> str:
+    if not axes:
+        return x
+
+    def total(x: str) -> str:
+        return g("ReduceSum", x, g.sizes(axes), keepdims=int(keepdims))
+
+    if g.dtype == INT64:  # Runtimes may add integers as float64, which holds the sum of each half exactly.
+        low = g("BitwiseAnd", x, 2**32 - 1)
+        return g("Add", g("Mul", total(g("Div", g("Sub", x, low), 2**32)), 2**32), total(low))
+    return _accurately(g, math.prod([step.inputs[0].shape[axis] for axis in axes]), total, x)
+
+
+def _cumsum(g: Graph, step: Step, x: str, axis: int, reverse: bool) -> str:
+    return _accurately(g, step.shape[axis], lambda x: g("CumSum", x, g.size(axis), reverse=int(reverse)), x)
+
+
+def _accurately(g: Graph, terms: Size, add: Callable[[str], str], x: str) -> str:
+    """`add(x)`, in float64 if the terms may be too many for a runtime that adds them one after another."""
+    if g.dtype != FLOAT32 or (not varies(terms) and terms <= LONG):
+        return add(x)
+    g.dtype = FLOAT64
+    return g.cast(add(g.cast(x, FLOAT64)), FLOAT32)
+
+
+def _keeping_nan(g: Graph, largest: Callable[[str], str], result: str, x: str) -> str:
+    """`result`, but NaN where the `largest` of the same elements met one. Runtimes may pass over it."""
+    if g.dtype.kind != "f":
+        return result
+    return g(
+        "Where", g("Greater", g.cast(largest(g.cast(g("IsNaN", x), FLOAT32)), FLOAT32), np.float32(0)), math.nan, result
+    )
+
+
+def _extremum(g: Graph, step: Step, x: str, axes: Shape, keepdims: bool) -> str:
+    def reduce(op: str, x: str) -> str:
+        return g(op, x, g.sizes(axes), keepdims=int(keepdims))
+
+    return _keeping_nan(g, lambda x: reduce("ReduceMax", x), reduce(f"Reduce{step.op.title()}", x), x) if axes else x
 
 
 def _contract(g: Graph, step: Step, a: str, b: str, labels: Labels) -> str:
@@ -85,9 +124,9 @@ def _slice(g: Graph, step: Step, x: str, starts: Sizes, steps: Shape, shape: Siz
 def _scatter_along(g: Graph, x: str, shape: Sizes, axis: int, index: str, size: Size, combine: str = "add") -> str:
     """Zeros with `size` entries along `axis`, into which entry i of `x` is combined at index[i]."""
     column = g.reshape(index, [shape[axis], *[1] * (len(shape) - axis - 1)])
-    start = scatter_start("maximum" if combine == "max" else combine, g.dtype)
+    start = scatter_start(combine, g.dtype)
     zeros = g("Expand", start, g.sizes([*shape[:axis], size, *shape[axis + 1 :]]))
-    return g("ScatterElements", zeros, g("Expand", column, g.sizes(shape)), x, axis=axis, reduction=combine)
+    return g("ScatterElements", zeros, g("Expand", column, g.sizes(shape)), x, axis=axis, reduction=combine[:3])
 
 
 def _embed(g: Graph, step: Step, x: str, starts: Sizes, steps: Shape, shape: Sizes) -> str:
@@ -130,8 +169,15 @@ def _overlap_add(g: Graph, step: Step, x: str, extents: Sizes, strides: Shape, d
 
 def _scatter(g: Graph, step: Step, values: str, index: str, size: Size, combine: str) -> str:
     shape = [math.prod(step.inputs[1].shape), *step.shape[1:]]
+
+    def scatter(x: str) -> str:
+        return _scatter_along(g, g.reshape(x, shape), shape, 0, index, size, combine)
+
     g.dtype = step.dtype
-    return _scatter_along(g, g.reshape(values, shape), shape, 0, index, size, combine[:3])
+    if combine == "add":
+        g.dtype = step.dtype if step.dtype.kind == "f" else INT64
+        return in_int64(g, lambda x: _accurately(g, shape[0], scatter, x), [values], step.dtype, False, True)
+    return _keeping_nan(g, lambda flags: scatter(g.cast(flags, g.dtype)), scatter(values), values)
 
 
 def _check_range(g: Graph, step: Step, index: str, low: Size, high: Size, what: str) -> str:
@@ -142,8 +188,21 @@ def _check_range(g: Graph, step: Step, index: str, low: Size, high: Size, what: 
 
 
 def _argsort(g: Graph, step: Step, x: str, axis: int, count: int | None = None, descending: bool = False) -> str:
-    results = [g.name("sorted"), g.name("order")]
-    return g.node("TopK", [x, g.sizes([step.shape[axis]])], results, axis=axis, largest=int(descending))[1]
+    def order(keys: str) -> str:
+        results = [g.name("sorted"), g.name("order")]
+        return g.node(
+            "TopK", [keys, g.sizes([step.inputs[0].shape[axis]])], results, axis=axis, largest=int(descending)
+        )[1]
+
+    if g.dtype.kind == "f":  # TopK has no place for NaN. It is stable, so a second pass can move them to their end.
+        missing = g("IsNaN", x)
+        first = order(g("Where", missing, 0, x))
+        positions = g(
+            "GatherElements", first, order(g("GatherElements", g.cast(missing, INT64), first, axis=axis)), axis=axis
+        )
+    else:
+        positions = order(x)
+    return positions if count is None else g("Slice", positions, g.sizes([0]), g.sizes([count]), g.sizes([axis]))
 
 
 def _convolution(g: Graph, step: Step, x: str, weight: str, node: str, grouped: bool, **options: Any) -> str:
@@ -156,20 +215,23 @@ def _convolution(g: Graph, step: Step, x: str, weight: str, node: str, grouped: 
 
 def _pool(g: Graph, step: Step, x: str, node: str, **options: Any) -> str:
     pooled = g(node, x, **options)
-    return pooled if node == "MaxPool" else g("Mul", pooled, math.prod(options["kernel_shape"]))
+    if node == "MaxPool":
+        pooled = g("Where", g("Equal", pooled, np.finfo(FLOAT32).min), -math.inf, pooled)  # Runtimes start from there.
+        return _keeping_nan(g, lambda flags: g(node, flags, **options), pooled, x)
+    return g("Mul", pooled, math.prod(options["kernel_shape"]))
 
 
-CONVERTERS: dict[str, Converter] = dict.fromkeys(FORMULAS, _elementwise) | {
+CONVERTERS: dict[str, Converter] = {
     "constant": _constant,
     "iota": lambda g, step, size, dtype, device: g.cast(g.arange(size), dtype),
-    "cast": lambda g, step, x, dtype: g.cast(x, dtype),
+    "elementwise": _elementwise,
     "transfer": lambda g, step, x, device: x,
     "attach": lambda g, step, *inputs, **_: inputs if step.symbol.parts else inputs[0],
-    "argsort": _widening(_argsort),
-    "sum": _reduction("ReduceSum"),
-    "max": _reduction("ReduceMax"),
-    "min": _reduction("ReduceMin"),
-    "cumsum": _widening(lambda g, step, x, axis, reverse: g("CumSum", x, g.size(axis), reverse=int(reverse))),
+    "argsort": _widening(_argsort, ordering=True),
+    "sum": _widening(_sum),
+    "max": _widening(_extremum, ordering=True),
+    "min": _widening(_extremum, ordering=True),
+    "cumsum": _widening(_cumsum),
     "contract": _widening(_contract),
     "reshape": lambda g, step, x, shape: g.reshape(x, shape),
     "transpose": lambda g, step, x, axes: g.transpose(x, axes),

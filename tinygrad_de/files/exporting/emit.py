@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from tinygrad_de.files.exporting.converters import CONVERTERS
@@ -29,6 +30,14 @@ def serialize(merged: Merged, batches: Sequence[int], free: Mapping[int, int], t
     opsets = [onnx.helper.make_opsetid("", OPSET)]
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="tinygrad_de")
     return bytes(model.SerializeToString())
+
+
+def evaluate(file: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Run a file on ONNX's own reference implementation."""
+    from onnx.reference import ReferenceEvaluator
+
+    with np.errstate(all="ignore"):
+        return list(ReferenceEvaluator(file).run(None, dict(zip(_numbered("input", inputs), inputs))))
 
 
 def _numbered(name: str, items: Sequence[object]) -> list[str]:
@@ -58,8 +67,8 @@ def emit(g: Graph, given: Mapping[Step, str], outputs: Sequence[Step], names: Se
                 results[step] = inputs[0][step.attributes["index"]]
             elif step.op == "loop":
                 results[step] = _loop(g, inputs, picked[step], **step.attributes)
-            elif step.op in CONVERTERS:
-                results[step] = CONVERTERS[step.op](g, step, *inputs, **step.attributes)
+            elif converter := CONVERTERS.get(step.op) or CONVERTERS.get(step.symbol.op.family):
+                results[step] = converter(g, step, *inputs, **step.attributes)
             else:
                 raise Unsupported("it has no ONNX converter. Compute it outside the model, or with other functions")
         except Unsupported as reason:

@@ -1,6 +1,9 @@
 """`export_onnx`: tracing a model, and writing its file."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +14,17 @@ from tinygrad_de.engine.modes import no_grad
 from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.files.atomic import FilePath, write_atomically
-from tinygrad_de.files.exporting.steps import ExportError, merge
+from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, ExportError, merge
 from tinygrad_de.nn.module import Module
 from tinygrad_de.nn.restoring import Restorer
-from tinygrad_de.ops import Spec
+from tinygrad_de.ops import Shape, Spec
 from tinygrad_de.ops.movement import LITERAL
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import tracing
 from tinygrad_de.programs.trees import flatten, unflatten
 
-_BATCHES = (2, 5, 12)  # Two fix a line through any size, and the rest check it.
-_LARGE_BATCH = 10_007  # It shows up a limit such as x[:100]. Traces hold no data, so it costs nothing.
+_BATCHES = (2, 3, 5, 12, 64)  # Two fix a line through any size, and the rest check it.
+_LARGE_BATCH, _HUGE_BATCH = 10_007, 10_000_019  # They show up a limit such as x[:100]. Traces hold no data.
 
 
 def export_onnx(
@@ -49,14 +52,35 @@ def export_onnx(
         raise ImportError("export_onnx needs the onnx package: install the extra 'onnx'") from error
 
     tracer = _Tracer(module, inputs, batch_axis)
+
+    def convert(batches: list[int]) -> bytes:
+        merged = merge([tracer.trace(batch) for batch in batches], tracer.constant)
+        return serialize(merged, batches, tracer.free, type(module).__name__)
+
     # Even a fixed batch is traced twice, so that Python's random numbers are not frozen in.
-    batches = sorted({*_BATCHES, max(tracer.batch, _BATCHES[0])}) if tracer.free else [0, 0]
-    programs = [tracer.trace(batch) for batch in batches]
-    merged = merge(programs, tracer.constant)
-    if tracer.free and batches[-1] < _LARGE_BATCH:  # Only now: a Python loop over the batch has been refused.
-        batches.append(_LARGE_BATCH)
-        merged = merge([*programs, tracer.trace(_LARGE_BATCH)], tracer.constant)
-    write_atomically(path, serialize(merged, batches, tracer.free, type(module).__name__))
+    write_atomically(path, _for_any_batch(tracer, convert) if tracer.free else convert([0, 0]))
+
+
+def _for_any_batch(tracer: _Tracer, convert: Callable[[list[int]], bytes]) -> bytes:
+    batches = sorted({*_BATCHES, max(tracer.batch, _BATCHES[0])})
+    # First the small ones alone, to refuse a Python loop over the batch before it runs thousands of times.
+    merge([tracer.trace(batch) for batch in batches], tracer.constant)
+    large = [_LARGE_BATCH] if tracer.makes_arrays_by_batch else [_LARGE_BATCH, _HUGE_BATCH]
+    batches = sorted({*batches, *large})
+    try:
+        tracer.trace(1)
+    except (ValueError, IndexError):  # The model itself needs more rows.
+        return convert(batches)
+    with contextlib.suppress(ExportError):
+        return convert([1, *batches])
+    # Axes of size 1 take short cuts, so a single row may take other steps to the same result. Only a run can tell.
+    file = convert(batches)
+    if not tracer.reproduces_one_row(file):
+        raise ExportError(
+            "export_onnx: the model treats a batch of 1 otherwise than larger ones, as x[-2:] or `if len(x) == 1` "
+            f"would. {FIX_THE_BATCH}"
+        )
+    return file
 
 
 class _Tracer:
@@ -73,27 +97,63 @@ class _Tracer:
         state = function.state_dict(keep_vars=True) if isinstance(function, Module) else {}
         self.names = {id(random.STATE): "the random state", **{id(tensor): name for name, tensor in state.items()}}
         self.cells: dict[Symbol | None, Any] = {}
+        self.programs: dict[int, Program] = {}
+        self.makes_arrays_by_batch = False
 
-    def trace(self, batch: int) -> Program:
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
         # A forward pass may store traced tensors on its module, so all attributes are put back, not only the mode.
         restorer = Restorer(self.modules)
         try:
             if self.modules:
                 self.modules[0].eval()
-            with no_grad(), tracing("td.export_onnx") as trace:
-                leaves, inputs = list(self.leaves), []
-                for position, (place, x) in enumerate(self.examples.items()):
-                    shape = tuple(batch if axis == self.free.get(position) else n for axis, n in enumerate(x.shape))
-                    inputs.append(trace.placeholder(Spec(shape, x.dtype), x.device))
-                    leaves[place] = wrap(inputs[-1])
-                results = flatten(self.function(*unflatten(self.structure, leaves)))[0]
-                outputs = [read(as_tensor(result)) for result in results if result is not None]
+            with no_grad():
+                yield
+        finally:
+            restorer.restore()
+
+    def _shapes(self, batch: int) -> list[Shape]:
+        return [
+            tuple(batch if axis == self.free.get(position) else size for axis, size in enumerate(x.shape))
+            for position, x in enumerate(self.examples.values())
+        ]
+
+    def _call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        given = dict(zip(self.examples, inputs))
+        arguments = unflatten(self.structure, [given.get(place, leaf) for place, leaf in enumerate(self.leaves)])
+        return [as_tensor(result) for result in flatten(self.function(*arguments))[0] if result is not None]
+
+    def reproduces_one_row(self, file: bytes) -> bool:
+        """Whether the file gives the model's values for one row like the examples'."""
+        from tinygrad_de.files.exporting.emit import evaluate
+
+        noise, inputs = np.random.default_rng(0), []
+        for x, shape in zip(self.examples.values(), self._shapes(1)):
+            row = x.numpy()[tuple(map(slice, shape))] if x.size else np.zeros(shape, x.dtype)
+            inputs.append(np.asarray(row + noise.random(shape) if x.dtype.kind == "f" else row, x.dtype))
+        with self._evaluating():
+            expected = self._call([Tensor(row, device=x.device) for row, x in zip(inputs, self.examples.values())])
+        try:
+            found = evaluate(file, inputs)
+        except (ValueError, IndexError, TypeError, RuntimeError):  # Its shapes do not fit each other.
+            return False
+        return len(found) == len(expected) and all(map(_agree, found, [y.numpy() for y in expected]))
+
+    def trace(self, batch: int) -> Program:
+        if batch not in self.programs or not self.free:
+            self.programs[batch] = self._trace(batch)
+        return self.programs[batch]
+
+    def _trace(self, batch: int) -> Program:
+        try:
+            with self._evaluating(), tracing("td.export_onnx") as trace:
+                examples = zip(self.examples.values(), self._shapes(batch))
+                inputs = [trace.placeholder(Spec(shape, x.dtype), x.device) for x, shape in examples]
+                outputs = [read(result) for result in self._call([wrap(symbol) for symbol in inputs])]
         except ValueError as error:
             if self.free:
                 error.add_note(f"export_onnx was tracing with batch size {batch}. Is batch_axis right?")
             raise
-        finally:
-            restorer.restore()
         if trace.writes:
             changed = ", ".join(sorted({self.names.get(key, "a tensor from outside") for key in trace.writes}))
             raise ExportError(
@@ -113,7 +173,15 @@ class _Tracer:
             np.array(x.attributes["value"], x.dtype) if x.op is LITERAL else move(self.cells[x]._value, "cpu")
             for x in symbols
         ]
+        self.makes_arrays_by_batch |= any(value.shape != values[0].shape for value in values)
         return {"values": values, "name": self.names.get(id(self.cells.get(symbols[0])))}
+
+
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Equal up to rounding. Shapes may differ, since `squeeze()` takes the batch axis from a single row."""
+    found, expected = np.ravel(found).astype(np.float64), np.ravel(expected).astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return found.size == expected.size and np.allclose(found, expected, 1e-3, 1e-4 * scale + 1e-6, equal_nan=True)
 
 
 def _free_axes(shapes: Sequence[tuple[int, ...]], batch_axis: Any) -> tuple[dict[int, int], int]:
