@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.15
 
-.PHONY: demo test lint types test-cpu test-cuda-host test-browser test-gpu docs bench bench-gpu
+.PHONY: demo test lint types test-cpu test-cuda-host test-browser test-pythons test-gpu docs bench bench-gpu
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -30,6 +32,14 @@ test-cuda-host: $(VENV)/.extra-dev
 test-browser: $(VENV)/.extra-dev $(VENV)/.extra-browser
 	$(BIN)/python -m pytest -q tests/browser $(ARGS)
 
+# The engine and `jit` lean on CPython and NumPy, so they are tested at both ends of what pyproject.toml admits.
+# Tests that need a peer library are skipped there.
+test-pythons: $(VENV)-oldest/.installed $(VENV)-newest/.installed
+	status=0; for environment in $(^D); do \
+		$$environment/bin/python -m pytest -q -p tests.cuda_host.optional_packages \
+			$(or $(ARGS),tests/engine tests/jit tests/compiler tests/arrays) || status=1; \
+	done; exit $$status
+
 docs: $(VENV)/.extra-dev
 	$(BIN)/mkdocs build --strict --quiet
 
@@ -51,4 +61,17 @@ $(BIN)/python:
 # A stamp for each installed extra, so that pip runs again only when pyproject.toml changes.
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
+
+DEPENDENCIES := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")
+
+$(VENV)-oldest/.installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -c '$(DEPENDENCIES)' | sed 's/>=/==/' > $(@D)/oldest.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/oldest.txt --editable . pytest hypothesis
+	touch $@
+
+$(VENV)-newest/.installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable . pytest hypothesis
 	touch $@

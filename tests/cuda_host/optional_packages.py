@@ -1,4 +1,4 @@
-"""A pytest plugin for `make test-gpu`: a test that needs an optional package is skipped where that is not installed."""
+"""A pytest plugin for `make test-gpu` and `test-pythons`: a test is skipped where its optional package is missing."""
 
 import importlib.util
 import re
@@ -6,7 +6,7 @@ import re
 import pytest
 
 OPTIONAL = {"llvmlite", "graphviz", "pygraphviz", "safetensors", "ml_dtypes", "tqdm", "onnx", "onnxruntime", "einops"}
-OPTIONAL |= {"scipy", "matplotlib", "pandas", "mlxtend", "nbformat", "mpi4py", "huggingface_hub", "PIL"}
+OPTIONAL |= {"scipy", "matplotlib", "pandas", "mlxtend", "nbformat", "mpi4py", "huggingface_hub", "PIL", "torch", "jax"}
 
 
 def _skip_if_missing(report):
