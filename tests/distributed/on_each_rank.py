@@ -1,6 +1,7 @@
 """What the tests start under mpiexec. Each check compares the ranks' joint work with one process's."""
 
 import copy
+import multiprocessing
 import os
 import signal
 import sys
@@ -80,7 +81,8 @@ def each_rank_computes_only_its_own_rows():
     parallel, seen = DataParallel(network()), []
     parallel.module.register_forward_pre_hook(lambda module, args: seen.append(args[0].numpy()))
     parallel(X[:7])
-    shares = of_all_ranks(seen[0])
+    (own,) = seen
+    shares = of_all_ranks(own)
     assert [len(share) for share in shares] == [4, 3]
     np.testing.assert_array_equal(np.concatenate(shares), X[:7])
 
@@ -146,7 +148,7 @@ class Experts(nn.Module):
         self.experts = [nn.Linear(4, 3) for _ in range(3)]
 
     def forward(self, x, scale):
-        y = self.experts[int(x[0, 0] > 0)](x) * scale
+        y = td.stack([self.experts[int(row[0] > 0)](row) for row in x]) * scale
         return {"scores": y, "positive": y > 0, "nothing": None}
 
 
@@ -212,6 +214,75 @@ def mistakes_are_explained_on_every_rank():
         DataParallel(nn.MSELoss())(X, X)
 
 
+class Custom(nn.Module):
+    def __init__(self, function):
+        self.function, self.inner, self.drop = function, network(nn.BatchNorm1d(5)), nn.Dropout()
+        self.gate, self.mean = nn.Parameter(np.zeros(())), td.Tensor(np.zeros(3))
+
+    def forward(self, x):
+        return self.function(self, self.inner(x))
+
+
+OUTSIDE = td.Tensor(np.ones(3), requires_grad=True)
+UNSPLITTABLE = [
+    (lambda self, y: y - y.mean(axis=0), "other rows"),
+    (lambda self, y: self.drop(y.cumsum(axis=0)), "other rows"),
+    (lambda self, y: y + self.gate * y[::-1], "other rows"),
+    (lambda self, y: self.drop(y) / len(y), "their number"),
+    (lambda self, y: y + td.arange(len(y))[:, None], "their number"),
+    (lambda self, y: (self.mean.assign(0.9 * self.mean + 0.1 * y.mean(axis=0)), y)[1], "sets 'mean'"),
+    (lambda self, y: (self.mean.assign(self.mean + len(y)), self.drop(y))[1], "sets 'mean'"),
+    (lambda self, y: (self.mean.assign(td.randn(3)), y)[1], "sets 'mean'"),
+    (lambda self, y: (setattr(self, "penalty", (y * y).mean()), y)[1], "sets 'penalty'"),
+    (lambda self, y: y * OUTSIDE, "neither its parameter"),
+]
+
+
+def what_cannot_be_split_is_refused_and_changes_nothing():
+    for function, message in UNSPLITTABLE:
+        parallel, single = pair(Custom(function))
+        state = td.random.STATE.item()
+        for model, x in ((parallel, X), (parallel, np.zeros((2, 4))), (td.jit(parallel), X)):
+            with pytest.raises(ValueError, match=message):
+                model(x)
+        assert_same_state(parallel, single)
+        assert td.random.STATE.item() == state
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        self.table, self.lstm = nn.Embedding(5, 4), nn.LSTM(4, 4, 2, batch_first=True, dropout=0.5)
+        self.block = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.head, self.calls = nn.utils.spectral_norm(nn.Linear(4, 2)), td.zeros(())
+
+    def forward(self, ids, lengths):
+        self.calls += 1
+        return self.head(self.block(self.lstm(self.table(ids), lengths=lengths)[0]))
+
+
+def state_and_random_numbers_that_do_not_come_from_the_rows_pass():
+    ids, lengths = DATA.integers(5, size=(5, 3)), np.array([3, 1, 2, 3, 2])
+    for wrap in (lambda model: model, td.jit):
+        parallel, single = pair(Reader().to("float64"))
+        wrap(parallel)(ids, lengths), single(ids, lengths)
+        assert_same_state(parallel, single)
+        assert_close(parallel.eval()(ids, lengths), single.eval()(ids, lengths))
+
+
+def work_alone():
+    model = network()
+    assert DataParallel(model)(X).tolist() == model(X).tolist()
+    sys.exit(10 * td.distributed.size() + td.distributed.rank())
+
+
+def a_rank_can_start_workers():
+    for method in multiprocessing.get_all_start_methods():
+        worker = multiprocessing.get_context(method).Process(target=work_alone)
+        worker.start()
+        worker.join()
+        assert worker.exitcode == 20 + td.distributed.rank()
+
+
 CHECKS = [
     starting_weights_are_those_of_rank_0,
     each_rank_computes_only_its_own_rows,
@@ -227,6 +298,9 @@ CHECKS = [
     fit_equals_one_process,
     fit_resumes_bit_for_bit_with_dropout,
     mistakes_are_explained_on_every_rank,
+    what_cannot_be_split_is_refused_and_changes_nothing,
+    state_and_random_numbers_that_do_not_come_from_the_rows_pass,
+    a_rank_can_start_workers,
 ]
 
 

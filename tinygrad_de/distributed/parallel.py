@@ -10,6 +10,7 @@ from tinygrad_de.arrays import random
 from tinygrad_de.arrays.padding import pad
 from tinygrad_de.distributed import world
 from tinygrad_de.distributed.collectives import localized, summed
+from tinygrad_de.distributed.independence import check_rows, check_splittable
 from tinygrad_de.engine.tensor import Tensor, as_tensor
 from tinygrad_de.nn.functional.normalization import JOINED
 from tinygrad_de.nn.module import Module
@@ -24,7 +25,8 @@ class DataParallel(Module):
     weights and random state to all. Random numbers drawn inside the module differ between ranks.
 
     Positional arrays are split along their first axis, and the outputs are joined along theirs. Keyword arguments go
-    to every rank whole. `state_dict` has the module's own keys.
+    to every rank whole. `state_dict` has the module's own keys. A module that mixes its rows, or keeps anything
+    computed from them, is refused with a ValueError: the first call tries it on a few rows.
 
     Attributes:
         module: The wrapped module. Call it to compute on one rank alone.
@@ -59,8 +61,9 @@ class DataParallel(Module):
                 "batch size on their first axis. Pass what should not be split as a keyword argument"
             )
         rows = len(next(iter(batch.values())))
-        if world.size() == 1 or not rows:
+        if world.is_alone() or not rows:
             return self.module(*args, **kwargs)
+        check_splittable(self.module, args, kwargs)
         start, stop = (-(-rows * rank // world.size()) for rank in (self.rank, self.rank + 1))
         # A rank with no row of its own works on the last, to take part in the exchanges. Its result is dropped.
         taken = slice(start, stop) if stop > start else slice(rows - 1, rows)
@@ -73,11 +76,7 @@ class DataParallel(Module):
 
         own = {place: y for place, y in enumerate(outputs) if isinstance(y, Tensor)}
         for y in own.values():
-            if y.shape[:1] != (taken.stop - taken.start,):
-                raise ValueError(
-                    f"DataParallel: for {taken.stop - taken.start} rows the module returned shape {y.shape}. Each "
-                    "output needs the batch on its first axis: return a loss for each row, and reduce it outside"
-                )
+            check_rows(y, taken.stop - taken.start)
         placed = [pad(y[: stop - start], [(start, rows - stop), *[(0, 0)] * (y.ndim - 1)]) for y in own.values()]
         joined = dict(zip(own, summed(placed, "join outputs", rows=first_and_last)))
         return unflatten(structure, [joined.get(place, y) for place, y in enumerate(outputs)])

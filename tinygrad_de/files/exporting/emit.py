@@ -32,7 +32,7 @@ def serialize(merged: Merged, batches: Sequence[int], free: Mapping[int, int], t
     return bytes(model.SerializeToString())
 
 
-def evaluate(file: bytes, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def evaluate(file: bytes, inputs: Sequence[np.ndarray]) -> list[Any]:
     """Run a file on ONNX's own reference implementation."""
     from onnx.reference import ReferenceEvaluator
 
@@ -93,8 +93,11 @@ def _loop(
     outputs = body.outputs + [each_row[index - carried] for index in stacked]
     given = dict(zip(body.inputs, names + inputs[changing:]))
     results = emit(inner, given, outputs, [g.name("next") for _ in outputs])
-    options = {"scan_input_directions": [int(reverse)] * len(sequences), "num_scan_inputs": len(sequences)}
-    options |= {"scan_output_directions": [int(reverse)] * len(stacked)} if stacked else {}
     graph = onnx.helper.make_graph(inner.nodes, g.name("body"), declared, results)
-    finals = g.node("Scan", inputs[:carried] + sequences, [g.name("Scan") for _ in outputs], body=graph, **options)
+    if reverse:  # Not every runtime has Scan's own directions.
+        sequences = [g.flip(x) for x in sequences]
+    names = [g.name("Scan") for _ in outputs]
+    finals = g.node("Scan", inputs[:carried] + sequences, names, body=graph, num_scan_inputs=len(sequences))
+    if reverse:
+        finals[carried:] = [g.flip(x) for x in finals[carried:]]
     return dict(zip([*range(carried), *stacked], finals))

@@ -63,10 +63,11 @@ def export_onnx(
 
 def _for_any_batch(tracer: _Tracer, convert: Callable[[list[int]], bytes]) -> bytes:
     batches = sorted({*_BATCHES, max(tracer.batch, _BATCHES[0])})
-    # First the small ones alone, to refuse a Python loop over the batch before it runs thousands of times.
-    merge([tracer.trace(batch) for batch in batches], tracer.constant)
-    large = [_LARGE_BATCH] if tracer.makes_arrays_by_batch else [_LARGE_BATCH, _HUGE_BATCH]
-    batches = sorted({*batches, *large})
+    for larger in (_LARGE_BATCH, _HUGE_BATCH):
+        # Each size must pass before the next is tried, or a Python loop over the batch would run millions of times.
+        merge([tracer.trace(batch) for batch in batches], tracer.constant)
+        if larger == _LARGE_BATCH or not tracer.makes_arrays_by_batch:
+            batches = sorted({*batches, larger})
     try:
         tracer.trace(1)
     except (ValueError, IndexError):  # The model itself needs more rows.

@@ -12,6 +12,7 @@ import onnx
 
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, Size, Step, varies
+from tinygrad_de.ops import DType
 
 
 class Unsupported(Exception):
@@ -25,7 +26,8 @@ class Graph:
     """
 
     def __init__(self, batches: Sequence[int], reserved: Sequence[str]) -> None:
-        self.batches, self.dtype = np.array(batches), INT64
+        self.batches = np.array(batches)
+        self.dtype: DType = INT64
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.batch = ""
@@ -101,6 +103,10 @@ class Graph:
 
     def transpose(self, x: str, axes: Sequence[int]) -> str:
         return x if list(axes) == sorted(axes) else self("Transpose", x, perm=list(axes))
+
+    def flip(self, x: str) -> str:
+        """Reverse the first axis."""
+        return self("Slice", x, *[self.sizes([number]) for number in (-1, -(2**62), 0, -1)])
 
     def declare(self, name: str, step: Step) -> onnx.ValueInfoProto:
         """The type of an input or output."""
