@@ -5,6 +5,7 @@ Importing this module copies them onto `Tensor`. For editors and type checkers, 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +28,7 @@ from tinygrad_de.arrays import (
 )
 from tinygrad_de.arrays.arguments import ShapeLike, as_axis, unpacked
 from tinygrad_de.arrays.assignment import in_place
-from tinygrad_de.arrays.spellings import Missing, Size, add_hints
+from tinygrad_de.arrays.spellings import Missing, Size, add_hints, hinted
 from tinygrad_de.arrays.views import refuse_lost_write
 from tinygrad_de.engine import autodiff
 from tinygrad_de.engine.dispatch import SCALARS
@@ -38,6 +39,23 @@ _COMPARABLE: Any = (Tensor, np.ndarray, list, tuple, *SCALARS)
 
 def _reflected(function: Callable[[TensorLike, TensorLike], Tensor]) -> Callable[[Tensor, TensorLike], Tensor]:
     return lambda x, other: function(other, x)
+
+
+@functools.cache
+def _load_staple(name: str) -> Any:
+    from tinygrad_de.arrays.staples import FUNCTIONS
+
+    return hinted(FUNCTIONS[name], "x", name)
+
+
+def _staple(name: str) -> Callable[..., Any]:
+    """A method whose function loads on first use."""
+
+    def method(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return _load_staple(name)(x, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"`td.{name}` of this tensor."
+    return method
 
 
 class TensorMethods:
@@ -142,7 +160,10 @@ class TensorMethods:
     max = reductions.max
     mean = reductions.mean
     min = reductions.min
+    nanmean = _staple("nanmean")
+    nansum = _staple("nansum")
     prod = reductions.prod
+    quantile = _staple("quantile")
     std = reductions.std
     sum = reductions.sum
     topk = sorting.topk
@@ -161,6 +182,7 @@ class TensorMethods:
     trace = matrices.trace
     tril = matrices.tril
     triu = matrices.triu
+    unique = _staple("unique")
 
     def reshape(self: Any, *sizes: ShapeLike, shape: ShapeLike | None = None) -> Tensor:
         """`td.reshape`, as `x.reshape(2, 3)` or `x.reshape((2, 3))`."""

@@ -65,6 +65,8 @@ REPLACEMENTS = {
     # Shapes
     "x.size()": "x.shape",
     "x.size(1)": "x.shape[1]",
+    "x.nbytes": "x.size * x.dtype.itemsize",
+    "x.is_contiguous()": "True  # the layout in memory never shows",
     "x.numel()": "x.size",
     "x.nelement()": "x.size",
     "x.dim()": "x.ndim",
@@ -128,6 +130,7 @@ REPLACEMENTS = {
     'x.div(y, rounding_mode="floor")': "x // y",
     "x.true_divide(y)": "x / y",
     "x.pow(value)": "x ** value",
+    "x.sgn()": "x.sign()",
     "x.neg()": "-x",
     "x.rsqrt()": "1 / x.sqrt()",
     "x.frac()": "x - td.trunc(x)",
@@ -171,7 +174,6 @@ REPLACEMENTS = {
     "x.norm(order, dim)": "td.linalg.norm(x, order, axis=dim)",
     "x.dist(y)": "td.linalg.norm(x - y)",
     "torch.linalg.vector_norm(x, order, dim)": "td.linalg.norm(x, order, axis=dim)",
-    "torch.linalg.matrix_norm(x)": "td.linalg.norm(x, axis=(-2, -1))",
     "x.matmul(matrix)": "x @ matrix",
     "x.mm(matrix)": "x @ matrix",
     "x.mv(vector)": "x @ vector",
@@ -183,6 +185,10 @@ REPLACEMENTS = {
     "torch.logdet(matrix)": "td.linalg.slogdet(matrix).logabsdet",
     "torch.cholesky_solve(x.T, factor)": "td.linalg.cho_solve((factor, True), x.T)",
     "torch.linalg.solve_triangular(factor, x.T, upper=False)": "td.linalg.solve_triangular(factor, x.T, lower=True)",
+    "torch.slogdet(matrix)": "td.linalg.slogdet(matrix)",
+    "torch.matrix_power(matrix, k)": "td.linalg.matrix_power(matrix, k)",
+    "torch.cosine_similarity(x, y, dim)": "F.cosine_similarity(x, y, axis=dim)",
+    "x.xlogy(y)": "td.special.xlogy(x, y)",
     "x.pinverse()": "td.linalg.pinv(x)",
     # Writes
     "x.add_(y)": "x += y  # for a parameter, under td.no_grad",
@@ -217,8 +223,9 @@ for _name in ("digamma", "erfc", "erfinv", "logit"):
 # Methods there, and functions with the same meaning here, by the arguments that follow the tensor.
 _ONLY_FUNCTIONS = {
     "": "absolute arccos arcsin arctan argwhere cosh count_nonzero diag diff exp2 log10 log2 logical_not nan_to_num "
-    "sinc sinh tan trunc",
-    "y": "allclose copysign fmax fmin fmod hypot isclose logaddexp logical_and logical_or maximum minimum remainder",
+    "arcsinh arctanh corrcoef cov deg2rad fliplr flipud rad2deg rot90 sinc sinh tan trunc",
+    "y": "allclose arctan2 copysign fmax fmin fmod hypot inner isclose kron logaddexp logical_and logical_or "
+    "logical_xor maximum minimum remainder",
     "count, dim": "roll",
     "sizes": "tile",
 }
@@ -238,6 +245,7 @@ ADVICE = {
     "x.values x.indices": "x.max(axis) for the values and x.argmax(axis) for the indices, or td.sort and td.argsort: "
     "each returns one tensor",
     "x.pin_memory": "x itself",
+    "x.outer x.cross x.bincount": "the function of that name on td",
     "x.cuda": 'x.to("cuda")',
     "x.half x.bfloat16 torch.float16 torch.half torch.bfloat16 torch.amp torch.autocast model.half model.bfloat16": (
         "float32: there is no half precision"
@@ -256,6 +264,8 @@ ADVICE = {
     "torch.inference_mode": "td.no_grad()",
     "torch.set_grad_enabled": "td.no_grad() or td.enable_grad()",
     "torch.utils": "td.DataLoader for data, and td.checkpoint to recompute",
+    "torch.use_deterministic_algorithms torch.set_float32_matmul_precision": "nothing: there is no such switch",
+    "torch.set_printoptions": "np.set_printoptions",
     "torch.onnx": "td.export_onnx(model, x, path=path)",
     "nn.DataParallel nn.parallel": "td.distributed.DataParallel(model)",
     "nn.SyncBatchNorm": "nn.BatchNorm2d, which td.distributed.DataParallel synchronises",

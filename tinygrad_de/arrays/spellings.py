@@ -146,7 +146,9 @@ def _takes_inplace(name: str) -> bool:
     return name.lower().replace("leakyrelu", "leaky_relu") in TAKE_INPLACE
 
 
-def _hinted(function: Any, owner: str, name: str) -> Any:
+def hinted(function: Any, owner: str, name: str) -> Any:
+    """The function, with the fix added to its error when it is called as PyTorch's `owner.name` is."""
+
     @functools.wraps(function)
     def with_hints(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -185,7 +187,7 @@ def _add_to_class(kind: type, prefix: str) -> None:
         for name, member in list(vars(base).items()):
             public = name == "__init__" or (base.__name__ in _OWNERS and not name.startswith("_"))
             if public and _invites_mistakes(member, owner, name):
-                setattr(base, name, _hinted(member, owner, name))
+                setattr(base, name, hinted(member, owner, name))
     if kind.__name__ in _OWNERS:
         owner = _OWNERS[kind.__name__]
         for name in _known_names(owner):
@@ -207,13 +209,13 @@ def _add_to_member(namespace: dict[str, Any], prefix: str, name: str) -> None:
     if isinstance(member, type):
         _add_to_class(member, prefix)
     elif _invites_mistakes(member, prefix, name):
-        hinted = _hinted(member, prefix, member.__name__)
-        namespace.update({alias: hinted for alias, other in namespace.items() if other is member})
+        wrapper = hinted(member, prefix, member.__name__)
+        namespace.update({alias: wrapper for alias, other in namespace.items() if other is member})
         # Pickle finds a function by its module and name, and must find this one.
         if prefix != "F" or member.__module__.startswith(namespace["__name__"]):
-            setattr(sys.modules[member.__module__], member.__name__, hinted)
+            setattr(sys.modules[member.__module__], member.__name__, wrapper)
         else:  # `F.relu` is also an array function, which need not pay for the keyword that only `F` has.
-            hinted.__module__ = namespace["__name__"]
+            wrapper.__module__ = namespace["__name__"]
 
 
 def add_hints(namespace: dict[str, Any], prefix: str) -> None:
@@ -240,6 +242,3 @@ def add_hints(namespace: dict[str, Any], prefix: str) -> None:
         raise AttributeError(f"{message}. Use {advice}" if advice else message)
 
     namespace["__getattr__"] = find
-
-
-FUNCTION_HINTS = {name: f". Use {replacement('torch', name)}" for name in ("cat", "tensor")}
