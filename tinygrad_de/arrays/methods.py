@@ -6,6 +6,7 @@ Importing this module copies them onto `Tensor`. For editors and type checkers, 
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -43,9 +44,7 @@ def _reflected(function: Callable[[TensorLike, TensorLike], Tensor]) -> Callable
 
 @functools.cache
 def _load_staple(name: str) -> Any:
-    from tinygrad_de.arrays.staples import FUNCTIONS
-
-    return hinted(FUNCTIONS[name], "x", name)
+    return hinted(importlib.import_module("tinygrad_de.arrays.staples").FUNCTIONS[name], "x", name)
 
 
 def _staple(name: str) -> Callable[..., Any]:
