@@ -4,9 +4,9 @@ import numpy as np
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
+from tinygrad_de.compiler.convolutions import prepare
 from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
 from tinygrad_de.compiler.cpu.target import host
-from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.engine.tensor import read
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import tracing
@@ -27,7 +27,7 @@ def trace(function, arrays):
 
 def plan_of(function, arrays, in_place=None, target=None):
     program, values = trace(function, arrays)
-    return plan_for(simplify(program)[0], in_place or {}, target or host()), program, values
+    return plan_for(prepare(program)[0], in_place or {}, target or host()), program, values
 
 
 def run_natively(function, arrays, in_place=None, target=None, threads=2, patience=0):

@@ -15,6 +15,7 @@ from tinygrad_de.ops import Shape, movement
 
 _MANY_USES = 256
 _FAR_APART = 64
+_MANY_CHANNELS = 16
 
 
 def lower_contraction(
@@ -45,7 +46,7 @@ def lower_contraction(
         work.vector_bytes // step.dtype.itemsize,
         lambda side, axes: _repack_size(work, factors[side], own_axes(side, axes)),
         _wanted_axis(work, step, factors, (left, right)),
-        frozenset(range(rank - len(user.attributes["extents"]), rank) if user and folded else ()),
+        frozenset(map(names.index, _unsuited(factors, labels, dict(zip(names, sizes)), user if folded else None))),
     )
     choice = work.habits.choose(choices)
     values = [
@@ -77,6 +78,28 @@ def _wanted_axis(work: Workspace, step: Symbol, factors: Sequence[Symbol], strid
     return next((axis for side in flowing for axis in range(len(step.shape)) if side[axis] == 1), None)
 
 
+def _unsuited(
+    factors: Sequence[Symbol], labels: tuple[Shape, ...], sizes: dict[int, int], folder: Symbol | None
+) -> set[int]:
+    """The labels that should not be the vector's. `folder` is the step that adds the result into windows, if any.
+
+    A vector along an image straddles cache lines, and its channels lie far apart and evict each other. So where the
+    result has enough channels, they are the vector, and a whole network keeps its channels last.
+    """
+    side = next((side for side, x in enumerate(factors) if x.op is movement.WINDOWS), None)
+    if folder is not None:
+        rank = len(folder.attributes["extents"])
+        sliding, taps = labels[2][-2 * rank :], labels[2][-rank:]
+    elif side is not None:
+        sliding, taps = labels[side][-2 * len(factors[side].attributes["sizes"]) :], ()
+    else:
+        return set()
+    weight = next((own for own in labels if sliding[0] not in own), ())
+    channels = max((sizes[label] for label in labels[2] if label in weight and label not in sliding), default=0)
+    others = {label for label in sizes if label not in weight}
+    return {*sliding, *others} if channels >= _MANY_CHANNELS else set(taps)
+
+
 def _source_of(symbol: Symbol) -> Symbol:
     return symbol.inputs[0] if symbol.op is movement.WINDOWS else symbol
 
@@ -99,7 +122,7 @@ def _repack(work: Workspace, symbol: Symbol, axes: Shape, unit_stride: bool = Tr
     if (symbol, axes[-1]) not in work.repacked:
         order = _with_innermost(len(symbol.shape), axes)
         if symbol.op is movement.EMBED:  # Pad again, straight into the new layout. The first copy may then be dead.
-            copy = work.lower(symbol).store(work.timeline, symbol.device, order)
+            copy = work.assembled(work.lower(symbol), symbol.device, order)
         else:
             copy = work.timeline.store(work.value(symbol), symbol.device, order)
         work.repacked[symbol, axes[-1]] = copy

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tinygrad_de.backends import Array, get_backend
+from tinygrad_de.compiler.convolutions import prepare
 from tinygrad_de.compiler.memory import WORTH_ALIGNING, aligned_empty
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.compiler.simplify import simplify
@@ -59,24 +60,23 @@ def _uses_gpu(program: Program) -> bool:
 
 def compile_program(program: Program, in_place: Mapping[int, int]) -> Executable:
     """Compile a program. `in_place` maps positions of outputs to the positions of the inputs that they overwrite."""
-    program = simplify(program)[0]
     if _uses_gpu(program):
         from tinygrad_de.compiler.cuda.stages import Staged
 
-        staged = Staged(program, in_place)
+        staged = Staged(simplify(program)[0], in_place)
         return Executable(staged.call, staged.error)
     from tinygrad_de.compiler.cpu import launcher, target
 
     host = target.host()
-    plan = launcher.plan_for(program, in_place, host)
+    plan = launcher.plan_for(prepare(program)[0], in_place, host)
     native = launcher.Launcher(plan, host, get_num_threads(), launcher.patience_for(program))
     return Executable(native.call, native.error)
 
 
 def fused_groups(program: Program, in_place: Mapping[int, int]) -> list[list[Symbol]]:
     """The program's steps, kernel by kernel. Steps in no group only change how memory is addressed."""
-    simplified, originals = simplify(program)
-    if _uses_gpu(simplified):
+    simplified, originals = simplify(program) if _uses_gpu(program) else prepare(program)
+    if _uses_gpu(program):
         from tinygrad_de.compiler.cuda.stages import stages_of
 
         kernels = [group for stage in stages_of(simplified) for group in stage.groups()]

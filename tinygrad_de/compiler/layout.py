@@ -82,8 +82,9 @@ def rank_vectors(
             cost = cost * _STREAMING + results * _ADD_LANES
         elif wanted is not None and axis != wanted:
             cost += results * 2 * _TRANSPOSE
-        choices.append(Choice(cost * (4 if axis in unsuited else 1), run, repack))
-    return sorted(choices, key=lambda choice: (choice.cost, -choice.axes[-1]))
+        choices.append(Choice(cost, run, repack))
+    suited = [choice for choice in choices if choice.axes[-1] not in unsuited]
+    return sorted(suited or choices, key=lambda choice: (choice.cost, -choice.axes[-1]))
 
 
 def _run_ending_at(axis: int, sizes: Shape, rank: int, strides: tuple[Shape, Shape], unsuited: frozenset[int]) -> Shape:

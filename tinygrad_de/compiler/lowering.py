@@ -13,12 +13,13 @@ from typing import Any
 from tinygrad_de.compiler import reductions
 from tinygrad_de.compiler.contractions import as_windows, lower_contraction
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, sliced
+from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, sliced, views_in
 from tinygrad_de.compiler.layout import Habits
 from tinygrad_de.compiler.loops import lower_loop
+from tinygrad_de.compiler.mixing import lower_mix
 from tinygrad_de.compiler.plan import HostCall, Kernel, Plan
 from tinygrad_de.compiler.scattering import Piece, Scattered, scaled
-from tinygrad_de.compiler.workspace import HEAVIEST_EXPRESSION, Workspace
+from tinygrad_de.compiler.workspace import HEAVIEST_EXPRESSION, LARGE, Workspace
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape, Spec, movement
@@ -26,6 +27,7 @@ from tinygrad_de.ops.elementwise import ADD
 from tinygrad_de.programs.program import Program
 
 _ATTEMPTS = 3
+_MOST_PIECES = 6
 _MOST_STEPS_TO_RETRY = 1500
 
 
@@ -72,7 +74,11 @@ class Lowering(Workspace):
         if step.op is ADD and all(self._is_open_sum(x, step) for x in inputs) and inputs[0] is not inputs[1]:
             left, right = (self.values[x] for x in inputs)
             left.pieces.extend(right.pieces)
-            return left  # type: ignore[no-any-return]
+            # What the pieces read stays in memory until they are stored.
+            large = (
+                math.prod(piece.value.shape) >= max(LARGE, step.size // 4) for piece in left.pieces[-_MOST_PIECES:]
+            )
+            return self.assembled(left, step.device, None) if sum(large) == _MOST_PIECES else left  # type: ignore[no-any-return]
         tiling = next((x for x in inputs if self._is_open_sum(x, step) and self.values[x].is_permutation()), None)
         if tiling is not None:  # Every element is written once, so this step can be done on the way.
             scattered, piece = self.values[tiling], self.values[tiling].pieces[0]
@@ -104,7 +110,13 @@ class Lowering(Workspace):
 
     def _reshape(self, step: Symbol, x: Symbol, shape: Shape) -> Value | None:
         value = self.value(x)
-        return value.reshaped(shape) or self._dense_for(value, step).reshaped(shape)
+        result = value.reshaped(shape) or self._dense_for(value, step).reshaped(shape)
+        assert result is not None
+        usual = self.habits.orders.get(shape)
+        crossed = usual and step.size >= LARGE and result.view and result.view.strides[usual[-1]] > 1
+        if usual and crossed and all(user.op.family == "elementwise" for user in self.users[step]):
+            return self.timeline.store(result, step.device, usual)  # Such as the gradient of a flattened image.
+        return result
 
     def _dense_for(self, value: Value, step: Symbol) -> Value:
         """A copy that can take `step`'s shape, keeping the innermost axis if it stays whole."""
@@ -149,7 +161,7 @@ class Lowering(Workspace):
             box=None if overlapping else tuple(map(range, step.shape)),
             colliding=frozenset(lead + i + shift for i in overlapping for shift in (0, rank)),
         )
-        inner = self.habits.order_for(piece.value)[-1] if piece.vector is None else piece.vector
+        inner = _innermost(piece.value) if piece.vector is None else piece.vector
         inner -= rank * (lead + rank <= inner < len(x.shape))
         return Scattered(step.shape, [piece], self.habits.with_innermost(step.shape, (inner,) * (inner < lead + rank)))
 
@@ -208,6 +220,15 @@ class Lowering(Workspace):
     _transfer = _host
 
     _loop = lower_loop
+
+    _mix = lower_mix
+
+
+def _innermost(value: Value) -> int:
+    """The axis along which the largest array that a value reads is contiguous."""
+    views = [view for view in views_in(value.expression) if view.buffer is not None and 1 in view.strides]
+    largest = max(views, key=lambda view: extent(value.shape, view.strides), default=None)
+    return len(value.shape) - 1 if largest is None else largest.strides.index(1)
 
 
 def _box(value: Value, starts: Shape, steps: Shape, origin: Symbol) -> Piece:

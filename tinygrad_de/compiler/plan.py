@@ -30,6 +30,7 @@ class Instruction(NamedTuple):
     op               fields                     meaning
     ===============  =========================  =================================================================
     a primitive                                 that elementwise primitive
+    multiply_add                                a * b + c, rounded once where the processor can
     literal          number
     index            offset, strides            offset + sum(position * strides)
     load             operand, offset            an input, if any, is added to the offset

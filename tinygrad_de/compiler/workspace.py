@@ -8,16 +8,32 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinygrad_de.compiler.expressions import Value, View, dense_strides, order_of, walk
-from tinygrad_de.compiler.fusion import Timeline
+from tinygrad_de.compiler.drafts import Draft, Store
+from tinygrad_de.compiler.expressions import (
+    Expression,
+    Value,
+    View,
+    cost_of,
+    dense_strides,
+    extent,
+    order_of,
+    sliced,
+    views_in,
+    walk,
+)
+from tinygrad_de.compiler.fusion import Timeline, new_view
 from tinygrad_de.compiler.layout import Habits
 from tinygrad_de.compiler.plan import Plan
 from tinygrad_de.compiler.scattering import Scattered
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
+from tinygrad_de.ops.movement import EMBED, WINDOWS
 from tinygrad_de.programs.program import Program
 
 HEAVIEST_EXPRESSION = 100
+LARGE = 1 << 15  # Elements. Smaller arrays stay in the nearest caches.
+_CHEAP = 8
+_MOST_READS = 5
 _MASKS = frozenset({"cast", "equal", "not_equal", "less", "less_equal"})
 
 
@@ -54,7 +70,8 @@ class Workspace(ABC):
         self.output_orders = orders
         self.orders |= {x: order_of(x.shape, view) for x, view in self.overwrites.items()}
         for step in program.steps:
-            self.values[step] = self.lower(step)
+            if step not in self.values:
+                self.values[step] = self.lower(step)
             self._settle(step)
 
     @abstractmethod
@@ -62,7 +79,7 @@ class Workspace(ABC):
         """A `Value`, something that can become one, or several of those."""
 
     def _settle(self, step: Symbol) -> None:
-        if self._worth_storing(step):
+        if self._worth_storing(step) and not self._stored_padded(step):
             self.stored(step)
         value = self.values[step]
         if isinstance(value, Value):
@@ -76,10 +93,29 @@ class Workspace(ABC):
             return False
         if step in self.output_counts or value.expression.weight > HEAVIEST_EXPRESSION:
             return True
+        if step.size >= LARGE and _large_reads(value) > _MOST_READS:  # All of those would stay in memory until then.
+            return True
         if not step.shape and any(user.shape for user in self.users[step]):
             return True
+        if len(self.users[step]) == 1:
+            return False
+        operations = [x.op for x in walk([value.expression]) if x.inputs]
+        if step.size >= LARGE and sum(map(cost_of, operations)) <= _CHEAP and _large_reads(value) <= 1:
+            return False  # Computing it again costs no more reading, and saves the writing.
         # A mask is cheaper to compute again than to write and read back.
-        return len(self.users[step]) > 1 and not all(x.op in _MASKS for x in walk([value.expression]) if x.inputs)
+        return not _MASKS.issuperset(operations)
+
+    def _stored_padded(self, step: Symbol) -> bool:
+        """Store a value that is going to be padded straight into its frame, where its other users read it too."""
+        frame = next((x for x in self.users[step] if x.op is EMBED and set(x.attributes["steps"]) == {1}), None)
+        if frame is None or step.size < LARGE or step in self.output_counts or frame.size > 2 * step.size:
+            return False
+        if frame in self.output_counts or any(x.op is not WINDOWS for x in self.users[frame]):
+            return False
+        self.values[frame] = self.lower(frame)
+        starts, steps = frame.attributes["starts"], frame.attributes["steps"]
+        self.values[step] = self.value(frame).moved(step.shape, lambda view: sliced(view, starts, steps, step.shape))
+        return True
 
     def only_user(self, symbol: Symbol) -> Symbol | None:
         return self.users[symbol][0] if len(self.users[symbol]) == 1 and symbol not in self.output_counts else None
@@ -87,9 +123,30 @@ class Workspace(ABC):
     def value(self, symbol: Symbol) -> Value:
         found = self.values[symbol]
         if isinstance(found, Scattered):
-            found = self.values[symbol] = found.store(self.timeline, symbol.device, self.orders.get(symbol))
+            found = self.values[symbol] = self.assembled(found, symbol.device, self.orders.get(symbol))
         assert isinstance(found, Value)
         return found
+
+    def assembled(self, scattered: Scattered, device: str, order: Shape | None) -> Value:
+        """Store the pieces. Around one large box, only the border is filled with zeros."""
+        piece, shape = scattered.pieces[0], scattered.shape
+        box, size = piece.box or (), math.prod(piece.value.shape)
+        boxed = len(scattered.pieces) == 1 and piece.origin.op is EMBED and all(span.step == 1 for span in box)
+        if not boxed or size < LARGE or device != "cpu" or piece.value.shape != tuple(map(len, box)):
+            return scattered.store(self.timeline, device, order)
+        zero = Expression("literal", piece.value.expression.dtype, (), 0)
+        whole = new_view(Value(shape, zero), device, order or scattered.order)
+        for axis, span in enumerate(box):
+            sides: dict[Shape, list[Store]] = {}
+            for start, stop in ((0, span.start), (span.stop, shape[axis])):
+                starts = (*[earlier.start for earlier in box[:axis]], start, *[0] * (len(shape) - axis - 1))
+                side = (*piece.value.shape[:axis], stop - start, *shape[axis + 1 :])
+                sides.setdefault(side, []).append(Store(sliced(whole, starts, (1,) * len(shape), side), zero))
+            for side, stores in sides.items():
+                self.timeline.add(Draft(side, stores, device, origins=[piece.origin]))
+        inside = Store(piece.place(whole), piece.value.expression)
+        self.timeline.add(Draft(piece.value.shape, [inside], device, origins=[piece.origin]))
+        return Value.of(whole, shape)
 
     def stored(self, symbol: Symbol) -> Value:
         """The value as a plain view of memory."""
@@ -109,7 +166,14 @@ class Workspace(ABC):
     def repeated(self, symbol: Symbol, shape: Shape) -> Value:
         """The value, stored first if spreading it over `shape` would repeat its work."""
         value = self.value(symbol)
-        return self.stored(symbol) if value.expression.weight and math.prod(shape) > symbol.size else value
+        if not value.expression.weight or math.prod(shape) <= symbol.size:
+            return value
+        # One comparison of a row with a column is no dearer than reading its result.
+        return (
+            value
+            if value.expression.weight == 1 and symbol.size > 64 and not _large_reads(value)
+            else self.stored(symbol)
+        )
 
     def finish(self) -> tuple[Plan, list[View]]:
         """Put each output in a buffer of its own. Returns the plan, and the outputs that are not in place."""
@@ -133,6 +197,12 @@ class Workspace(ABC):
                 self.timeline.overwrite(old, new, homes)
         fresh = [view for position, view in enumerate(outputs) if position not in self.in_place]
         return self.timeline.plan([view.buffer for view in self.inputs + fresh if view.buffer], homes), fresh
+
+
+def _large_reads(value: Value) -> int:
+    """How many arrays of its own size a value reads."""
+    views = {view for view in views_in(value.expression) if view.buffer is not None}
+    return sum(extent(value.shape, view.strides) == math.prod(value.shape) for view in views)
 
 
 def _lies(value: Value, order: Shape) -> bool:

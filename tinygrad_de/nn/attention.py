@@ -207,10 +207,10 @@ class MultiheadAttention(Module):
             keys, values, visible = cache.append(keys, values, is_causal)
             masks, is_causal = [*masks, visible], False
         dropout = self.dropout if self.training else 0
-        mixed, weights = attend(queries, keys, values, masks, dropout, is_causal, None, True)
+        mixed, weights = attend(queries, keys, values, masks, dropout, is_causal, None, True, need_weights)
         output = self.out_proj(mixed.swapaxes(1, 2).reshape(expected[0]))
         output = (output if self.batch_first else output.swapaxes(0, 1)) if batched else output[0]
-        if not need_weights:
+        if weights is None:
             return output, None
         weights = weights.mean(axis=1) if average_attn_weights else weights
         return output, weights if batched else weights[0]

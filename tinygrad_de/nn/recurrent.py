@@ -10,9 +10,8 @@ from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.creation import arange, zeros
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.joining import concatenate, split, stack
-from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.heavy import native_from
+from tinygrad_de.native import WINDOWED, native
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, checked_lengths, one_of
 from tinygrad_de.nn.init import uniform_parameter
@@ -24,8 +23,6 @@ __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 
 State: TypeAlias = tuple[Tensor, ...]
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-_LONG = 16
-"""From this many steps on, an eager sequence runs as a native loop, which repays compiling within a few calls."""
 
 
 def _step(kind: str, weight: Tensor, bias: Tensor | None, state: State, from_input: Tensor) -> tuple[State, Tensor]:
@@ -52,6 +49,7 @@ def _masked_step(kind: str, weight: Tensor, bias: Tensor | None, state: State, r
     return tuple(where(active, new, old) for new, old in zip(following, state)), where(active, output, 0)
 
 
+@native(WINDOWED)
 def _run(
     x: Tensor, active: Tensor | None, kind: str, weight: Tensor, bias: Tensor | None, reverse: bool, *start: Tensor
 ) -> Any:
@@ -59,20 +57,6 @@ def _run(
     if active is None:
         return scan(functools.partial(_step, kind, weight, bias), start, x, reverse=reverse)
     return scan(functools.partial(_masked_step, kind, weight, bias), start, (x, active), reverse=reverse)
-
-
-@native_from(1)
-def _recurrence(x: Tensor, *arguments: Any) -> Tensor:
-    """`_run` with one result, which can be compiled: the outputs, then the parts of the last state."""
-    final, outputs = _run(x, *arguments)
-    return concatenate([outputs, stack(final)])
-
-
-def _run_quickly(x: Tensor, *arguments: Any) -> Any:
-    if len(x) < _LONG or x.device != "cpu" or not current_mode().plain:
-        return _run(x, *arguments)
-    joined = _recurrence(x, *arguments)
-    return tuple(joined[len(x) :]), joined[: len(x)]
 
 
 class _Recurrence(Module):
@@ -217,7 +201,7 @@ class _Layers(_Recurrence):
                 # One large product for all the steps is faster than a small one in each.
                 projected = F.linear(y, weight_ih, bias_ih)
                 recurrence = (self._kind(), weight_hh, bias_hh, bool(backwards))
-                final, output = _run_quickly(projected, active, *recurrence, *start)
+                final, output = _run(projected, active, *recurrence, *start)
                 finals.append(final)
                 outputs.append(output)
             y = concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]

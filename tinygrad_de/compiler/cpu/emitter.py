@@ -49,6 +49,9 @@ class _Emitter:
         self.kernel, self.schedule, self.code = kernel, schedule, VectorMath()
         self.axes_of, self.reduction = kernel.axes_of(), kernel.reduction()
         self.summed, self.general = schedule.summed, schedule.parts == ANY_PARTS
+        loaded, stored = ({kernel.strides_of(x) for x in kernel.instructions if x.op == op} for op in ("load", "store"))
+        # If a result may lie where an input does, nothing is stored before all is loaded. General code cannot tell.
+        self.may_overwrite = self.general or not loaded.isdisjoint(stored)
         self.after_reduction: set[int] = set()
         for number, x in enumerate(kernel.instructions):
             if x.op in (*REDUCTIONS, "store", "check") or not self.after_reduction.isdisjoint(x.inputs):
@@ -250,8 +253,8 @@ class _Emitter:
                 corner.values[self._key(self.reduction, point)] = total
         endings = [x for x in self.kernel.instructions if x.op in ("store", "check")]
         for point in points:
-            inputs = [[self._value(source, corner, point) for source in x.inputs] for x in endings]
-            for x, (value, *shifts) in zip(endings, inputs):
+            inputs: Iterable[list[Register]] = ([self._value(i, corner, point) for i in x.inputs] for x in endings)
+            for x, (value, *shifts) in zip(endings, list(inputs) if self.may_overwrite else inputs):
                 if x.op == "check":
                     self._check(x, value, corner)
                 else:

@@ -9,6 +9,7 @@ from tinygrad_de.compiler.cpu.target import Target
 from tinygrad_de.compiler.expressions import cost_of, extent
 from tinygrad_de.compiler.plan import Kernel
 from tinygrad_de.ops import Shape
+from tinygrad_de.ops.elementwise import TRANSCENDENTAL
 
 ANY_PARTS = 0
 _CYCLES_PER_THREAD = 3000  # Handing work to another core costs about a tenth of this.
@@ -65,9 +66,9 @@ def _on_one_thread(kernel: Kernel, target: Target) -> tuple[Schedule, float]:
     rank = len(kernel.sizes) - kernel.reduced
     if kernel.instructions[-1].op == "check":
         return Schedule(None, 1, {}, tuple(range(rank))), 0
-    floats = [
-        x.dtype.itemsize for x, axes in zip(kernel.instructions, kernel.axes_of()) if axes and x.dtype.kind == "f"
-    ]
+    # Values that only pass through float64 take two registers, which costs less than halving all the rest.
+    varying = [x for x, axes in zip(kernel.instructions, kernel.axes_of()) if axes and x.dtype.kind == "f"]
+    floats = [x.dtype.itemsize for x in [x for x in varying if x.op == "load"] or varying]
     lanes = target.vector_bytes // max(floats, default=4)
     if kernel.factors() and kernel.vector is not None:
         plan, cycles = _contraction(kernel, kernel.vector, lanes, target.registers)
@@ -80,7 +81,16 @@ def _on_one_thread(kernel: Kernel, target: Target) -> tuple[Schedule, float]:
 
 def traffic(kernel: Kernel) -> int:
     """The bytes that a kernel reads and writes, each counted once."""
-    return sum(min(extent(kernel.sizes, s), _span(kernel.sizes, s)) * dtype.itemsize for dtype, s in kernel.operands)
+    offsets: dict[int, set[int]] = {}
+    for x in kernel.instructions:
+        if x.op in ("load", "store"):
+            offsets.setdefault(x.operand, set()).add(x.offset)
+    total = 0
+    for operand, starts in offsets.items():
+        dtype, strides = kernel.operands[operand]
+        reach = _span(kernel.sizes, strides) + max(starts) - min(starts)
+        total += min(len(starts) * extent(kernel.sizes, strides), reach) * dtype.itemsize
+    return total
 
 
 def _span(sizes: Shape, strides: Shape) -> int:
@@ -125,7 +135,12 @@ def _general(kernel: Kernel, lanes: int) -> tuple[Schedule, float]:
     order, tile = list(range(rank)), {}
     if vector is not None and kernel.reduced:
         # Several independent sums hide the latency of adding.
-        tile[vector] = max(1, min(4 if arithmetic < 16 else 1, sizes[vector] // lanes))
+        per_term = sum(cost_of(x.op) for x, axes in zip(kernel.instructions, axes_of) if max(axes, default=0) >= rank)
+        tile[vector] = max(1, min(4 if arithmetic < 16 else 2 if per_term < 16 else 1, sizes[vector] // lanes))
+    elif vector is not None and crossing(vector) is None and sizes[vector] >= 4 * lanes and _is_long_chain(kernel):
+        # LLVM splits each instruction in two, so that two chains of dependent instructions run in step.
+        order.sort(key=lambda axis: axis == vector)
+        return Schedule(vector, 2 * lanes, {}, tuple(order)), cycles(vector)
     elif vector is not None:
         order.sort(key=lambda axis: axis == vector)
         other = crossing(vector)
@@ -135,6 +150,10 @@ def _general(kernel: Kernel, lanes: int) -> tuple[Schedule, float]:
             tile[vector] = max(1, min(16, sizes[vector]) // lanes) if arithmetic < 8 else 1
     summed = sorted(range(rank, len(sizes)), key=lambda axis: axis == vector)
     return Schedule(vector, lanes, tile, tuple(order), tuple(summed)), cycles(vector)
+
+
+def _is_long_chain(kernel: Kernel) -> bool:
+    return sum(x.op in TRANSCENDENTAL for x in kernel.instructions) in (1, 2) and math.prod(kernel.sizes) >= 4096
 
 
 def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tuple[Schedule, float]:
@@ -193,6 +212,9 @@ def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tup
         outer = 1 - outer
     order = sorted(range(rank), key=lambda axis: (not strides[outer][axis], not strides[1 - outer][axis]))
     depth = sum(bool(strides[outer][axis]) for axis in range(rank))
+    if volumes[1 - outer] <= _LARGEST_PANEL:  # All of the other factor stays in cache, so go as the result lies.
+        result = kernel.strides_of(kernel.instructions[-1])
+        order[:depth] = sorted(order[:depth], key=lambda axis: 0 if kernel.colliding else -abs(result[axis]))
     order[depth:] = sorted(order[depth:], key=lambda axis: -abs(strides[1 - outer][axis]))
     # Vectors fill cache lines in any order. Repeated scalars do so only if they are read as they lie.
     scalars = next((side for side in strides if not side[vector]), (0,) * len(sizes))

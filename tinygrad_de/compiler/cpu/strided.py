@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from tinygrad_de.compiler.convolutions import prepare
 from tinygrad_de.compiler.cpu.launcher import Launcher, patience_for
 from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.target import host
 from tinygrad_de.compiler.expressions import Buffer, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
 from tinygrad_de.compiler.memory import aligned_scratch
-from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.programs.program import Program
 
@@ -27,7 +27,7 @@ def compile_strided(
     ]
     orders = {output: order_of(examples[source].shape, views[source]) for output, source in like.items()}
     plan, results = lower_views(
-        simplify(program)[0], views, {}, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
+        prepare(program)[0], views, {}, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
     )
     launcher = Launcher(plan, target, get_num_threads(), patience_for(program))
     call = launcher.call

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinygrad_de.compiler.convolutions import prepare
 from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
 from tinygrad_de.compiler.cpu.schedule import traffic
 from tinygrad_de.compiler.cpu.target import host
 from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import Kernel, Launch, Loop, Step
-from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.programs.program import Program
@@ -37,7 +37,7 @@ def _flops(kernel: Kernel) -> int:
 
 def time_kernels(program: Program, in_place: Mapping[int, int]) -> list[StepTime]:
     """Medians of some runs, on small positive floats and on integers that are all 0, which suit any index."""
-    simplified, originals = simplify(program)
+    simplified, originals = prepare(program)
     plan = plan_for(simplified, in_place, host())
     launcher, random = Launcher(plan, host(), get_num_threads()), np.random.default_rng(0)
     starts = [random.random(x.size) / 64 if x.dtype.kind == "f" else np.zeros(x.size) for x in plan.arguments]

@@ -9,10 +9,12 @@ import numpy as np
 
 from tinygrad_de.compiler.cpu.builder import Builder
 from tinygrad_de.compiler.scalars import Register
+from tinygrad_de.ops import DType, special
 from tinygrad_de.ops.special import horner
 
 _LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
 _LN2_LOW = -2.1219444005469058e-4
+_ERF_IS_ONE = 4.0  # In float32.
 
 
 def _contracted(function: Callable[[Any, Register], Register]) -> Callable[[Any, Register], Register]:
@@ -26,7 +28,33 @@ def _contracted(function: Callable[[Any, Register], Register]) -> Callable[[Any,
     return with_fused_products
 
 
+@functools.cache
+def _erf_polynomials() -> tuple[list[float], list[float]]:
+    """erf(x) / x - 1 by x² up to 1, and from there log(erfc(x)) by x - 1, which matters less as erfc shrinks."""
+    nodes = (1 - np.cos(np.linspace(0.01, np.pi, 200))) / 2
+    beyond = nodes * (_ERF_IS_ONE - 1)
+    tail = np.array([math.erfc(1 + x) for x in beyond])
+    near = np.polynomial.polynomial.polyfit(nodes, [math.erf(x) / x - 1 for x in np.sqrt(nodes)], 6)
+    return near.tolist(), np.polynomial.polynomial.polyfit(beyond, np.log(tail), 6, w=tail + 1e-6).tolist()
+
+
 class VectorMath(Builder):
+    def apply(self, name: str, dtype: DType, *inputs: Register) -> Register:
+        if name == "multiply_add":
+            return self.fmuladd(*inputs)
+        return self.erf(*inputs) if name == "erf" else super().apply(name, dtype, *inputs)
+
+    @_contracted
+    def erf(self, x: Register) -> Register:
+        """In float32, one polynomial near 0, and 1 - exp of another beyond. It needs no division."""
+        if x.dtype.itemsize > 4:
+            return special.erf(self, x)  # type: ignore[no-any-return]
+        size = self.minimum(self.fabs(x), _ERF_IS_ONE)
+        near, far = _erf_polynomials()
+        exponent, fraction = self._split_exponential(horner(size - 1, far))
+        scale = self._power_of_two(exponent)
+        return self.where(size < 1, x * horner(x * x, near) + x, self.copysign(1 - (fraction * scale + scale), x))
+
     def _bits(self, x: Register) -> Register:
         return self.convert("bitcast", x, np.dtype(f"i{x.dtype.itemsize}"))
 

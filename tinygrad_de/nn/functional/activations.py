@@ -3,13 +3,14 @@
 import math
 
 from tinygrad_de.arrays.arguments import as_axis
-from tinygrad_de.arrays.elementwise import erf, exp, expm1, log, log1p, sigmoid, tanh, where
+from tinygrad_de.arrays.elementwise import erf, exp, expm1, log1p, sigmoid, tanh, where
 from tinygrad_de.arrays.joining import split
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import floats, one_of
+from tinygrad_de.ops import Shape
 from tinygrad_de.ops.reduction import MAX, SUM
 
 __all__ = [
@@ -167,17 +168,20 @@ def glu(x: TensorLike, axis: int = -1) -> Tensor:
     return a * sigmoid(b)
 
 
-def _shifted_exponentials(operation: str, x: TensorLike, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """x less its maximum, the exponential of that, and the sum of those. A row that is all -inf gets the sum 1."""
+def _shifted(operation: str, x: TensorLike, axis: int) -> tuple[Tensor, Tensor, Shape]:
+    """x less its maximum along the axis, whether that row is all -inf, and the axis as a tuple."""
     (x,) = floats(x)
-    axes = (as_axis(axis, x.ndim, operation),)
-    if not x.size:
-        return x, x, x
-    largest = apply(MAX, x.detach(), axes=axes, keepdims=True)
+    axes = (as_axis(axis, x.ndim, operation),) if x.ndim or axis not in (0, -1) else ()
+    largest = apply(MAX if x.size else SUM, x.detach(), axes=axes, keepdims=True)
     empty = largest == -math.inf
-    shifted = x - where(empty, 0, largest)
+    return x - where(empty, 0, largest), empty, axes
+
+
+def softmax_parts(operation: str, x: TensorLike, axis: int) -> tuple[Tensor, Tensor]:
+    """Softmax as numerators and their denominator. A row that is all -inf has zeros over 1."""
+    shifted, empty, axes = _shifted(operation, x, axis)
     exponentials = exp(shifted)
-    return shifted, exponentials, where(empty, 1, apply(SUM, exponentials, axes=axes, keepdims=True))
+    return exponentials, where(empty, 1, apply(SUM, exponentials, axes=axes, keepdims=True))
 
 
 @composite
@@ -189,7 +193,7 @@ def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     Tensor([[0.5, 0.5],
             [0. , 0. ]])
     """
-    _, exponentials, total = _shifted_exponentials("softmax", x, axis)
+    exponentials, total = softmax_parts("softmax", x, axis)
     return exponentials / total
 
 
@@ -197,5 +201,8 @@ def softmax(x: TensorLike, axis: int = -1) -> Tensor:
 @native(MANY_PASSES)
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """x - logsumexp(x) along `axis`."""
-    shifted, _, total = _shifted_exponentials("log_softmax", x, axis)
-    return shifted - log(total)
+    shifted, empty, axes = _shifted("log_softmax", x, axis)
+    # The largest term, 1, stays out of the sum, where it would swallow a result near 0.
+    largest = (shifted == 0).astype(shifted.dtype)
+    ties = apply(SUM, largest, axes=axes, keepdims=True) - 1
+    return shifted - log1p(where(empty, 0, apply(SUM, exp(shifted) - largest, axes=axes, keepdims=True) + ties))

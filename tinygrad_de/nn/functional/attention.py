@@ -4,16 +4,30 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tinygrad_de.arrays.arguments import fits
-from tinygrad_de.arrays.creation import arange
+from tinygrad_de.arrays.creation import arange, iota
 from tinygrad_de.arrays.elementwise import where
+from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.nn.functional.activations import softmax
+from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.nn.functional.activations import softmax, softmax_parts
 from tinygrad_de.nn.functional.arguments import floats
 from tinygrad_de.nn.functional.dropouts import dropout
+from tinygrad_de.ops import Shape
+from tinygrad_de.transforms import checkpoint
 
 __all__ = ["scaled_dot_product_attention"]
+
+_ROWS = 96
+"""A block of queries is a multiple of this, which the register tiles of every processor divide."""
+_STAIRS = 6
+"""Causal blocks see up to this many different numbers of keys."""
+_LARGEST_BLOCK = 1 << 22
+_MOST_KEPT = 1 << 23
+"""With more scores than this, the backward pass computes them again, and memory grows only with the length."""
 
 
 def _product(a: Tensor, b: Tensor, grouped: bool) -> Tensor:
@@ -25,6 +39,75 @@ def _product(a: Tensor, b: Tensor, grouped: bool) -> Tensor:
     return product.reshape((*product.shape[:-3], heads, rows, b.shape[-1]))
 
 
+def _scores(scaled: Tensor, key: Tensor, masks: list[Tensor], grouped: bool) -> Tensor:
+    scores = _product(scaled, key.swapaxes(-1, -2), grouped)
+    for mask in masks:
+        scores = where(mask, scores, -math.inf) if mask.dtype.kind == "b" else scores + mask.astype(scores.dtype)
+    return scores
+
+
+def _check_masks(query: Tensor, key: Tensor, masks: list[Tensor], grouped: bool) -> Shape:
+    """Returns the shape of the scores."""
+    lead = (*key.shape[:-3], 1) if grouped else key.shape[:-2]
+    try:
+        shape = (*np.broadcast_shapes(query.shape[:-2], lead), query.shape[-2], key.shape[-2])
+    except ValueError:
+        raise ValueError(
+            f"attention: the first axes of query {query.shape} and key {key.shape} do not broadcast"
+        ) from None
+    for mask in masks:
+        if mask.dtype.kind not in "bf" or not fits(mask.shape, shape):
+            raise ValueError(
+                f"attention: a mask is {mask.dtype} of shape {mask.shape}, but must be bool or floating, "
+                f"and broadcast to the scores' shape {shape}"
+            )
+    return shape
+
+
+def _block(
+    scaled: Tensor, key: Tensor, value: Tensor, masks: list[Tensor], steps: Tensor | None, drop: float, grouped: bool
+) -> Tensor:
+    """The output for some queries. If they are causal, `steps` are their positions."""
+    if steps is not None:
+        masks = [*masks, iota(key.shape[-2], steps.device, steps.dtype) <= steps[:, None]]
+    exponentials, total = softmax_parts("attention", _scores(scaled, key, masks, grouped), -1)
+    return _product(dropout(exponentials, drop), value, grouped) / total
+
+
+def _part(mask: Tensor, rows: slice, columns: slice) -> Tensor:
+    mask = mask.reshape((1,) * (2 - mask.ndim) + mask.shape)
+    return mask[..., rows if mask.shape[-2] > 1 else slice(None), columns]
+
+
+@native(WINDOWED)
+def _in_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: list[Tensor],
+    dropout_p: float,
+    is_causal: bool,
+    scale: float,
+    grouped: bool,
+) -> Tensor:
+    """Long sequences go in blocks of queries, and a causal block skips the keys that none of its queries sees."""
+    *lead, length, keys = _check_masks(query, key, masks, grouped)
+    scaled, scores = query * scale, math.prod(lead) * length * keys
+    steps = Tensor(np.arange(length, dtype=np.int32), device=query.device) if is_causal else None
+    wanted = max(scores // _LARGEST_BLOCK, _STAIRS if is_causal else 1)
+    rows = _ROWS * math.ceil(length / wanted / _ROWS)
+    if rows >= length or length < 4 * _ROWS:
+        return _block(scaled, key, value, masks, steps, dropout_p, grouped)
+    block = checkpoint(_block) if scores > _MOST_KEPT else _block
+    stair = rows * math.ceil(length / _STAIRS / rows)  # Few distinct lengths make few kernels to compile.
+    outputs = []
+    for start in range(0, length, rows):
+        own, seen = slice(start, start + rows), slice((start // stair + 1) * stair if is_causal else None)
+        inputs = scaled[..., own, :], key[..., seen, :], value[..., seen, :], [_part(x, own, seen) for x in masks]
+        outputs.append(block(*inputs, None if steps is None else steps[own], dropout_p, grouped))
+    return concatenate(outputs, axis=-2)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -34,21 +117,15 @@ def attend(
     is_causal: bool,
     scale: float | None,
     grouped: bool,
-) -> tuple[Tensor, Tensor]:
-    """The output and the weights. A bool mask is True where attention is allowed, and a floating one is added."""
-    scaled = query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    scores = _product(scaled, key.swapaxes(-1, -2), grouped)
-    if is_causal:
-        rows, columns = (arange(size, device=scores.device) for size in scores.shape[-2:])
-        masks = [*masks, columns <= rows[:, None]]
-    for mask in masks:
-        if mask.dtype.kind not in "bf" or not fits(mask.shape, scores.shape):
-            raise ValueError(
-                f"attention: a mask is {mask.dtype} of shape {mask.shape}, but must be bool or floating, "
-                f"and broadcast to the scores' shape {scores.shape}"
-            )
-        scores = where(mask, scores, -math.inf) if mask.dtype.kind == "b" else scores + mask.astype(scores.dtype)
-    weights = dropout(softmax(scores), dropout_p) if dropout_p else softmax(scores)
+    need_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and the weights if needed. A bool mask is True where attention is allowed; another is added."""
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if not need_weights:
+        return _in_blocks(query, key, value, masks, dropout_p, is_causal, scale, grouped), None
+    rows, columns = (arange(size, device=query.device) for size in _check_masks(query, key, masks, grouped)[-2:])
+    masks = [*masks, columns <= rows[:, None]] if is_causal else masks
+    weights = dropout(softmax(_scores(query * scale, key, masks, grouped)), dropout_p)
     return _product(weights, value, grouped), weights
 
 

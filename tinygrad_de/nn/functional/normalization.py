@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -11,11 +12,14 @@ import numpy as np
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.elementwise import maximum, sqrt
 from tinygrad_de.arrays.linalg import norm
+from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
 from tinygrad_de.ops import Shape
+from tinygrad_de.ops.reduction import SUM
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
@@ -28,14 +32,30 @@ JOINED: ContextVar[tuple[Callable[[Tensor], Tensor], float]] = ContextVar("joine
 """While processes share a batch: how to turn a mean over this share into one over the whole, and its size in shares."""
 
 
+def _mean_square(x: Tensor, axes: Shape) -> Tensor:
+    """In float64, so that it does not overflow where its root fits."""
+    wide = x.astype(FLOAT64)
+    return apply(SUM, wide * wide, axes=axes, keepdims=True) / math.prod([x.shape[axis] for axis in axes])
+
+
 def _standardize(
-    x: Tensor, axes: Shape, eps: float, join: Callable[[Tensor], Tensor] = _unchanged
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the mean and the biased variance."""
-    mean = join(x.mean(axis=axes, keepdims=True))
-    centred = x - mean
-    variance = join((centred * centred).mean(axis=axes, keepdims=True))
-    return centred * (1 / sqrt(variance + eps)), mean, variance
+    x: Tensor, average: Callable[[Tensor], Tensor], axes: Shape, eps: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`centred, drift, scale`, such that the result is (centred - drift) scale; then the mean and the biased variance.
+
+    Statistics are taken over `axes`, and then passed through `average`. The drift is 0, and carries the gradient of
+    the mean. Through `centred`, that gradient would take one more pass over the data.
+    """
+    mean = average(x.mean(axis=axes, keepdims=True))
+    centred, drift = x - mean.detach(), mean - mean.detach()
+    variance = average(_mean_square(centred, axes)) - drift * drift
+    return centred, drift, (1 / sqrt(variance + eps)).astype(x.dtype), mean.detach(), variance.detach().astype(x.dtype)
+
+
+def _per_channel(centred: Tensor, drift: Tensor, scale: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """The result with its weight and bias, in one multiplication and one addition for each element."""
+    scale = scale if weight is None else scale * weight
+    return centred * scale + (-drift * scale if bias is None else bias - drift * scale)
 
 
 def _aligned(operation: str, shape: Shape, trailing: int, **tensors: Any) -> list[Any]:
@@ -57,15 +77,16 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 @native(MANY_PASSES)
 def _running_norm(x: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    return _affine((x - mean) * (1 / sqrt(variance + eps)), weight, bias)
+    scale = 1 / sqrt(variance + eps)
+    return _affine(x - mean, scale if weight is None else scale * weight, bias)
 
 
 def _normalize_batch(
     x: Tensor, weight: Any, bias: Any, eps: float, join: Callable[[Tensor], Tensor] = _unchanged
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Batch normalisation by the batch's own statistics, and those statistics."""
-    y, mean, variance = _standardize(x, (0, *range(2, x.ndim)), eps, join)
-    return _affine(y, weight, bias), mean.detach(), variance.detach()
+    centred, drift, scale, mean, variance = _standardize(x, join, (0, *range(2, x.ndim)), eps)
+    return _per_channel(centred, drift, scale, weight, bias), mean, variance
 
 
 _normalize_own_batch = native(MANY_PASSES)(_normalize_batch)
@@ -151,7 +172,8 @@ def layer_norm(
     """
     (x,) = floats(x)
     shape, axes = _last_axes("layer_norm", x, normalized_shape)
-    return _affine(_standardize(x, axes, eps)[0], *_aligned("layer_norm", shape, 0, weight=weight, bias=bias))
+    centred, drift, scale, _, _ = _standardize(x, _unchanged, axes, eps)
+    return _affine((centred - drift) * scale, *_aligned("layer_norm", shape, 0, weight=weight, bias=bias))
 
 
 @composite
@@ -162,8 +184,8 @@ def rms_norm(
     """x / sqrt(mean(x²) + eps) x weight over the last axes. `eps` defaults to the dtype's resolution."""
     (x,) = floats(x)
     shape, axes = _last_axes("rms_norm", x, normalized_shape)
-    mean_square = (x * x).mean(axis=axes, keepdims=True) + (float(np.finfo(x.dtype).eps) if eps is None else eps)
-    return _affine(x * (1 / sqrt(mean_square)), _aligned("rms_norm", shape, 0, weight=weight)[0], None)
+    scale = 1 / sqrt(_mean_square(x, axes) + (float(np.finfo(x.dtype).eps) if eps is None else eps))
+    return _affine(x * scale.astype(x.dtype), _aligned("rms_norm", shape, 0, weight=weight)[0], None)
 
 
 @composite
@@ -176,9 +198,16 @@ def group_norm(
     (channels,) = _channels("group_norm", x)
     if channels % as_count("group_norm", "num_groups", num_groups):
         raise ValueError(f"group_norm: the {channels} channels of {x.shape} do not divide into {num_groups} groups")
-    grouped = x.reshape((x.shape[0], num_groups, channels // num_groups, *x.shape[2:]))
-    y = _standardize(grouped, tuple(range(2, grouped.ndim)), eps)[0].reshape(x.shape)
-    return _affine(y, *_aligned("group_norm", (channels,), x.ndim - 2, weight=weight, bias=bias))
+
+    def over_groups(means: Tensor) -> Tensor:
+        """Only the channels' means are regrouped, so the data may have its channels innermost."""
+        grouped = means.reshape((len(x), num_groups, channels // num_groups))
+        return grouped.mean(axis=2, keepdims=True).broadcast_to(grouped.shape).reshape(means.shape)
+
+    centred, drift, scale, _, _ = _standardize(x, over_groups, tuple(range(2, x.ndim)), eps)
+    return _per_channel(
+        centred, drift, scale, *_aligned("group_norm", (channels,), x.ndim - 2, weight=weight, bias=bias)
+    )
 
 
 @composite

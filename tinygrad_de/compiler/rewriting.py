@@ -1,0 +1,76 @@
+"""Program-to-program rewrites for the CPU, between tidying and lowering. They match primitives, never layers."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from tinygrad_de.compiler.simplify import can_fail
+from tinygrad_de.engine.graph import next_order
+from tinygrad_de.engine.tracing import Symbol
+from tinygrad_de.ops import Primitive, Shape
+from tinygrad_de.ops.movement import EMBED, SLICE, TRANSPOSE
+from tinygrad_de.programs.program import Program
+
+Rule: TypeAlias = Callable[["Rewriter", Symbol], "Symbol | None"]
+"""Given a step of the old program, it makes a new one with the same value, or declines with None."""
+
+
+class Rewriter:
+    """Makes the steps of a new program.
+
+    Attributes:
+        new: For each symbol of the old program so far, the one that takes its place.
+        uses: How often the old program uses each symbol.
+    """
+
+    def __init__(self, program: Program, originals: dict[Symbol, Symbol]) -> None:
+        self.new = {x: x for x in program.inputs}
+        self.uses = Counter([*[x for step in program.steps for x in step.inputs], *program.outputs])
+        self._program, self._originals = program, originals
+
+    def apply(self, rule: Rule) -> Program:
+        program = self._program
+        for step in program.steps:
+            self._step = step
+            self.new[step] = rule(self, step) or self._like_step([self.new[x] for x in step.inputs])
+        keep = [self.new[step] for step in program.steps if can_fail(step)]
+        return Program.between(program.inputs, [self.new[y] for y in program.outputs], keep)
+
+    def _like_step(self, inputs: list[Symbol]) -> Symbol:
+        made = copy.copy(self._step)
+        made.inputs, made.order = tuple(inputs), next_order()
+        self._originals[made] = self._originals[self._step]
+        return made
+
+    def make(self, op: Primitive, *inputs: Symbol, **attributes: Any) -> Symbol:
+        """A new step, which profiles and drawings count as a part of the one that is being rewritten."""
+        made = self._like_step(list(inputs))
+        made.op, made.attributes = op, attributes
+        made.shape, made.dtype = op.infer(*inputs, **attributes)
+        return made
+
+    def arranged(self, x: Symbol, labels: Shape, wanted: Shape) -> Symbol:
+        return x if labels == wanted else self.make(TRANSPOSE, x, axes=tuple(map(labels.index, wanted)))
+
+    def framed(self, x: Symbol, starts: Shape, sizes: Shape) -> Symbol:
+        """The box of `sizes` that begins at `starts` on the last axes of x. Where it lies outside x, it holds zeros."""
+        lead, ones = len(x.shape) - len(sizes), (1,) * len(x.shape)
+        starts, sizes = (0,) * lead + starts, x.shape[:lead] + sizes
+        if sizes == x.shape and not any(starts):
+            return x
+        if x.op is EMBED and x.attributes["steps"] == ones and _covers(x.shape, starts, sizes):  # Pad only once.
+            x, starts = x.inputs[0], tuple(start - own for start, own in zip(starts, x.attributes["starts"]))
+        firsts = tuple(max(start, 0) for start in starts)
+        kept = tuple(min(n, start + size) - first for n, start, size, first in zip(x.shape, starts, sizes, firsts))
+        if kept != x.shape:
+            x = self.make(SLICE, x, starts=firsts, steps=ones, shape=kept)
+        if kept != sizes:
+            x = self.make(EMBED, x, starts=tuple(max(-start, 0) for start in starts), steps=ones, shape=sizes)
+        return x
+
+
+def _covers(shape: Shape, starts: Shape, sizes: Shape) -> bool:
+    return all(start <= 0 and start + size >= n for n, start, size in zip(shape, starts, sizes))
