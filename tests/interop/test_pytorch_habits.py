@@ -69,7 +69,7 @@ def assert_same(found, expected):
 
 
 def is_random(code):
-    return bool(re.search(r"rand|multinomial|bernoulli|normal_|uniform_", code))
+    return bool(re.search(r"rand|multinomial|bernoulli|normal_|uniform_|exponential_", code))
 
 
 ROWS = list(pytorch_names.REPLACEMENTS.items())

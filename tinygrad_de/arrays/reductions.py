@@ -75,7 +75,7 @@ def without_overflow(
     dtype = x._value.dtype
     if dtype.kind == "f" and current_mode().plain and type(x._value) is np.ndarray:  # The usual case shows in the data.
         result = statistic(x)
-        if _all_between(_SMALLEST_ROOT**degree if squares else -math.inf, result._value, math.inf):
+        if _all_finite_above(_SMALLEST_ROOT**degree if squares else -math.inf, result._value):
             return result
     if dtype != FLOAT64:
         return astype(statistic(astype(x, FLOAT64)), FLOAT32)
@@ -89,10 +89,11 @@ def without_overflow(
     return result
 
 
-def _all_between(low: float, values: np.ndarray, high: float) -> bool:
+def _all_finite_above(low: float, values: np.ndarray) -> bool:
     if values.size < 2:
-        return not values.size or low < values.item() < high
-    return bool(low < values.min() and values.max() < high)
+        return not values.size or low < values.item() < math.inf
+    inside = np.isfinite(values) if low == -math.inf else np.isfinite(values) & (values > low)
+    return bool(np.count_nonzero(inside) == values.size)
 
 
 def sum(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:

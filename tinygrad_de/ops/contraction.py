@@ -95,7 +95,7 @@ def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
     b = b if right_axes is None else b.transpose(right_axes)
     a = a if left_shape is None else a.reshape(left_shape)
     b = b if right_shape is None else b.reshape(right_shape)
-    if terms == 1:  # BLAS would skip a factor of 0, and with it the NaN of 0 * inf.
+    if terms == 1 and (a.ndim > 2 or a.size == 1 or b.size == 1):  # `dot` skips a lone 0, and so the NaN of 0 * inf.
         product = a * b
     elif terms > 2 * LONG and a.dtype == np.float32:
         product = _product_in_parts(a, b)
