@@ -341,7 +341,7 @@ DROPPED_KEYWORDS = {
     "decoupled_weight_decay": "and use optim.AdamW",
     **dict.fromkeys(
         (
-            "capturable", "foreach", "fused", "layout", "map_location", "memory_format", "non_blocking", "num_workers",
+            "capturable", "foreach", "fused", "layout", "map_location", "memory_format", "non_blocking",
             "persistent_workers", "pin_memory", "set_to_none", "sorted", "sparse", "stable", "validate_args", "verbose",
             "weights_only",
         ),
