@@ -10,8 +10,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse(description: str, data: str, arguments: list[str] | None, **counts: int | None) -> argparse.Namespace:
-    """Read --data, --output, --device and an option for each of `counts`, and make the output folder."""
+def parse(
+    description: str, data: str, arguments: list[str] | None, more=None, **counts: int | None
+) -> argparse.Namespace:
+    """Read --data, --output, --device, each of `counts` and what `more(parser)` adds, and make the output folder."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help=data)
     parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for results (default: output)")
@@ -20,6 +22,8 @@ def parse(description: str, data: str, arguments: list[str] | None, **counts: in
         parser.add_argument(
             f"--{name}", type=positive, default=default, help=f"default: {default or 'to suit the data'}"
         )
+    if more is not None:
+        more(parser)
     options = parser.parse_args(arguments)
     try:
         options.output.mkdir(parents=True, exist_ok=True)

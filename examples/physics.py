@@ -4,6 +4,9 @@ The network u(t) is trained to fit the measurements, and to satisfy u'' + 2 ζ �
 The frequency ω and the damping ratio ζ are learned too. Training differentiates through second derivatives.
 """
 
+import re
+
+import csv_table
 import numpy as np
 from matplotlib.figure import Figure
 from options import parse
@@ -13,7 +16,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tinygrad_de import nn, optim
 
-FORMAT = "a CSV file with a header and two columns, time and displacement from rest, over one to three periods"
+FORMAT = "a CSV file with a header and columns of time and displacement from rest, over one to three periods"
 FREQUENCY, DAMPING = 5.0, 0.1  # Of the simulated oscillator.
 
 
@@ -21,19 +24,53 @@ def simulated(t):
     return np.exp(-DAMPING * FREQUENCY * t) * np.cos(FREQUENCY * np.sqrt(1 - DAMPING**2) * t)
 
 
-def measurements(path):
-    if path is None:
+def add_options(parser):
+    parser.add_argument("--time", help="the column of times; by default the one named like a time, or that never turns")
+    parser.add_argument("--displacement", help="the column of displacements, if the file has further numbers")
+    csv_table.add_options(parser)
+
+
+def time_column(table, name):
+    if name is not None:
+        return table.column(name)
+    columns = [cells for _, cells in table.cells.items()]
+    found = [cells for cells in columns if re.match(r"(?i)time|zeit|sec|t([\W_]|$)", cells.name)]
+    if len(found) != 1:  # A swing goes up and down, and time does not.
+        readings = [(cells, csv_table.as_numbers(cells, mark).dropna()) for cells in found or columns for mark in ".,"]
+        steady = [(cells, x) for cells, x in readings if x.is_monotonic_increasing or x.is_monotonic_decreasing]
+        found = list({cells.name: cells for cells, x in steady if x.nunique() > len(cells) / 2}.values())
+    if len(found) != 1:
+        raise ValueError(f"it is not clear which of {list(table.cells)} is the time. Name it with --time")
+    return found[0]
+
+
+def displacement_column(table, name, time):
+    if name is not None:
+        return table.column(name)
+    others = [cells for title, cells in table.cells.items() if title != time.name]
+    found = [cells for cells in others if cells.str.match(r"[-+−(]?[.,]?\d").any() and cells.nunique() > 1]
+    named = [cells for cells in found if re.match(r"(?i)displacement|position|angle|[uxy]([\W_]|$)", cells.name)]
+    found = named if len(named) == 1 else found
+    if len(found) != 1:
+        raise ValueError(f"it needs one column of displacements among {list(table.cells)}. Name it with --displacement")
+    return found[0]
+
+
+def measurements(options):
+    if options.data is None:
         t = np.linspace(0, 2, 30)
         return t, simulated(t) + np.random.default_rng(0).normal(0, 0.02, t.shape)
     try:
-        table = np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2)
-        if len(table) < 8 or table.shape[1] != 2 or not np.isfinite(table).all() or not np.ptp(table, axis=0).all():
-            raise ValueError(
-                f"it holds a table of shape {table.shape}, but needs 8 or more rows of finite, varying numbers"
-            )
+        table = csv_table.Table(options.data, options, options.time)
+        time = time_column(table, options.time)
+        columns = time, displacement_column(table, options.displacement, time)
+        t, u = (table.numbers(cells).to_numpy() for cells in columns)
+        if len(t) < 8 or not np.ptp(t) or not np.ptp(u):
+            raise ValueError(f"it holds {len(t)} rows, but needs 8 or more, of varying numbers")
     except (OSError, ValueError) as error:
-        raise SystemExit(f"Cannot use {path}: {error}\nGive {FORMAT}.") from None
-    return table.T
+        raise SystemExit(f"Cannot use {options.data}: {error}\nGive {FORMAT}.") from None
+    print(f"Read {len(t)} measurements of {columns[1].name!r} against {time.name!r}")
+    return t, u
 
 
 class Oscillator(nn.Module):
@@ -57,8 +94,8 @@ class Oscillator(nn.Module):
 
 
 def main(arguments=None):
-    options = parse(__doc__, FORMAT, arguments, steps=6000)
-    times, values = measurements(options.data)
+    options = parse(__doc__, FORMAT, arguments, add_options, steps=6000)
+    times, values = measurements(options)
     start, span, scale, device = times.min(), np.ptp(times), abs(values).max(), options.device
     t, u = (td.Tensor(x, dtype="float32", device=device) for x in ((times - start) / span, values / scale))
     td.manual_seed(0)

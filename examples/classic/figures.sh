@@ -17,3 +17,4 @@ run weight_decay --data "$data/esl_mixture.npz"
 run narx --data "$data/gas_furnace.csv.gz" --target co2 --inputs gas_rate --rows 200 --test-fraction 0.25
 run narx --data "$data/vic_elec.csv.gz" --target demand --inputs temperature
 run narx --data "$data/eustockmarkets.csv.gz" --target DAX --inputs FTSE --log-returns
+rm docs/images/narx-forecast.csv

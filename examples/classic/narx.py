@@ -3,11 +3,15 @@
 The split is by time. Scaling and stopping use only the earlier part. One-step forecasts see the true past;
 free-running ones see their own forecasts, and the true outside series.
 
-    python narx.py --data sales.csv --target sales --inputs price --separator ';' --decimal ,
+Then the best of the forecasts is fitted to all rows, run beyond the last, and saved as a CSV file. To use the inputs
+there, add rows that give their future and leave the target empty.
+
+    python narx.py --data sales.csv --target sales --inputs price
 """
 
 import lesson
 import numpy as np
+import pandas as pd
 import series_csv
 
 import tinygrad_de as td
@@ -22,7 +26,7 @@ def simulate(count=1500):
     y = np.zeros(count)
     for t in range(2, count):
         y[t] = 0.6 * y[t - 1] - 0.2 * y[t - 2] + np.tanh(2 * u[t - 1]) + 0.4 * u[t - 2] ** 2 + 0.1 * generator.normal()
-    return np.column_stack([y, u])
+    return pd.DataFrame({"y": y, "u": u}, pd.RangeIndex(1, count + 1, name="step"))
 
 
 def linear(series, outside, lags):
@@ -58,20 +62,55 @@ def rmse(forecast, actual):
 
 
 def load(arguments):
+    """The rows as they were read, the series and the outside series to work on, and the first row to test on."""
     if arguments.data is None and (arguments.target or arguments.inputs):
         raise ValueError("--target and --inputs name columns of a file. Pass --data")
-    table = (simulate() if arguments.data is None else series_csv.read(arguments))[: arguments.rows]
+    frame = (simulate() if arguments.data is None else series_csv.read(arguments)).iloc[: arguments.rows]
+    table = frame.to_numpy()
     if arguments.log_returns:
         if (table <= 0).any():
             raise ValueError("--log-returns needs positive values")
         table = np.diff(np.log(table), axis=0)
-    start = int(len(table) * (1 - arguments.test_fraction))
-    if not arguments.lags + 10 <= start < len(table):
+    series = table[~np.isnan(table[:, 0]), 0]
+    start = int(len(series) * (1 - arguments.test_fraction))
+    if not arguments.lags + 10 <= start < len(series):
         raise ValueError(
-            f"{len(table)} rows leave {start} to train on and {len(table) - start} to test. {arguments.lags} lags need "
-            f"at least {arguments.lags + 10} and 1: lower --lags, or change --test-fraction"
+            f"{len(series)} rows leave {start} to train on and {len(series) - start} to test. "
+            f"{arguments.lags} lags need at least {arguments.lags + 10} and 1: lower --lags, or change --test-fraction"
         )
-    return table[:, 0], table[:, 1:], start
+    return frame, series, table[:, 1:], start
+
+
+def naive(series, arguments):
+    """For each row, the forecast of the next if nothing changes: the last value again, or a return of zero."""
+    return np.zeros_like(series) if arguments.log_returns else series
+
+
+def forecast_beyond(frame, series, outside, start, epochs, arguments):
+    """Save the forecast after the last row, by the method that runs free best on the test part."""
+    future = len(outside) - len(series)
+    if not future:
+        outside = outside[:, :0]
+    learners = {"linear": linear, "NARX": lambda *data: network(*data, epochs)}
+    errors, horizon = {}, min(arguments.horizon, len(series) - start)
+    td.manual_seed(0)
+    for name, learn in learners.items():
+        rows, runs = free_runs(learn(series[:start], outside[:start], arguments.lags), series, outside, start, horizon)
+        errors[name] = np.nan_to_num(rmse(runs, series[rows]), nan=np.inf)
+    errors["naive"] = rmse(naive(series, arguments)[rows[:, :1] - 1], series[rows])
+    best, steps = min(errors, key=errors.get), future or arguments.horizon
+    if best == "naive":
+        values = np.full(steps, naive(series, arguments)[-1])
+    else:
+        model = learners[best](series, outside[: len(series)], arguments.lags)
+        values = model.free_run(series, outside if future else None, steps=steps)
+    if arguments.log_returns:
+        values = frame.iloc[-1 - future, 0] * np.exp(values.cumsum())
+    times = frame.index[-future:] if future else series_csv.following(frame.index, steps)
+    path = arguments.output / "narx-forecast.csv"
+    pd.Series(values, times, name=frame.columns[0]).to_csv(path, float_format="%.10g")
+    basis = " without the inputs, whose future is not given" if frame.shape[1] > 1 and not future else ""
+    print(f"The next {steps} steps, by the {best} model{basis} (free-running RMSE {errors[best]:.4g}): {path}")
 
 
 def main(argv=None):
@@ -84,9 +123,10 @@ def main(argv=None):
     parser.add_argument("--log-returns", action="store_true", help="forecast changes of the logarithm, as for prices")
     arguments = parser.parse_args(argv)
     try:
-        series, outside, start = load(arguments)
+        frame, series, all_outside, start = load(arguments)
     except (OSError, ValueError) as error:
         parser.exit(2, f"{arguments.data or 'error'}: {error}\n")
+    outside = all_outside[: len(series)]
     lags, horizon, actual = arguments.lags, min(arguments.horizon, len(series) - start), series[start:]
     epochs = 3 if arguments.quick else min(max(2_000_000 // start, 10), 1000)
 
@@ -103,8 +143,7 @@ def main(argv=None):
         rows = runs[-1][0]
         near.plot(np.arange(start, len(series))[:100], forecasts[-1][:100], label=name)
         far.plot(rows[0], runs[-1][1][0])
-    # The naive forecast is that nothing changes: the last value again, or a return of zero.
-    last = np.zeros_like(series) if arguments.log_returns else np.roll(series, 1)
+    last = np.roll(naive(series, arguments), 1)
     one_step["naive"], free["naive"] = [rmse(last[start:], actual)], [rmse(last[rows[:, :1]], series[rows])]
     if outside.size:
         one_step["linear, own lags"] = [rmse(linear(past[0], None, lags).one_step(series, start=start), actual)]
@@ -122,7 +161,8 @@ def main(argv=None):
     near.plot(np.arange(start, len(series))[:100], actual[:100], ".", color="black", label="actual")
     far.plot(rows[0], series[rows[0]], ".", color="black")
     near.set(title="one step ahead", xlabel="row")
-    near.set_ylabel((arguments.target or "simulated") + ", log return" * arguments.log_returns, parse_math=False)
+    label = arguments.target or "simulated"
+    near.set_ylabel(f"{label}, log return" if arguments.log_returns else label, parse_math=False)
     far.set(title="free-running", xlabel="row")
     near.legend()
     lesson.save(
@@ -130,6 +170,7 @@ def main(argv=None):
         arguments,
         "narx" + ("-" + "".join(filter(str.isalnum, arguments.target)).lower() if arguments.data else ""),
     )
+    forecast_beyond(frame, series, all_outside, start, epochs, arguments)
     return one_step
 
 

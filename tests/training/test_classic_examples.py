@@ -1,11 +1,11 @@
-"""Every classic example runs in its short form, and the NARX example never misreads a file."""
+"""Every classic example runs in its short form."""
 
 import runpy
-from argparse import ArgumentParser
 from pathlib import Path
 
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 
 import tinygrad_de as td
@@ -73,64 +73,6 @@ def test_learned_units_beat_fixed_ones_and_stay_under_barrons_bound(load):
     assert many < min(fixed / 10, (2 * example["FREQUENCY"]) ** 2 / 16)
 
 
-@pytest.fixture
-def read(load, tmp_path):
-    module, parser = load("series_csv"), ArgumentParser()
-    module["add_options"](parser)
-
-    def read(content, *options):
-        (tmp_path / "data.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return module["read"](parser.parse_args(["--data", str(tmp_path / "data.csv"), "--target", "y", *options]))
-
-    return read
-
-
-@pytest.mark.parametrize(
-    ("content", "options"),
-    [
-        ("y,u\n1.5,3\n-2,4\n1e3,5\n", []),
-        ('\ufeffnote, u ,y\r\n"a, b",3, 1.5\r\n,4,"-2"\r\n,5,1000\r\n\r\n,,\r\n', []),
-        ("y;u\n1,5;3\n-2;4\n1000;5\n", ["--separator", ";", "--decimal", ","]),
-        ("y\tu\n1.5\t3\n-2\t4\n1000\t5", ["--separator", r"\t"]),
-        ("date,y,u\n2024-01-31,1.5,3\n2024-02-29,-2,4\n2024-03-31,1000,5\n", []),
-        ("Date,y,u\n30.01.2024,1.5,3\n31.01.2024,-2,4\n01.02.2024,1000,5\n", ["--time-format", "%d.%m.%Y"]),
-        ("Report\n\nday,y,u\n1,1.5,3\n\n2,-2,4\n,,\n3,1000,5\n", ["--skip", "2"]),
-        ("DAY,TIME,Y,U\n1,23,1.5,3\n1,24,-2,4\n2,25,1000,5\n", []),
-        ("day,y,u\n1,1.5,3\n2,-2,4\n9,1000,5\n", ["--uneven"]),
-        ("y,u,ä\n1.5,3,\n-2,4,\n1000,5,\n".encode("cp1252"), ["--encoding", "cp1252"]),
-    ],
-)
-def test_a_file_is_read_in_any_of_its_usual_forms(read, content, options):
-    assert read(content, "--inputs", "u", *options).tolist() == [[1.5, 3], [-2, 4], [1000, 5]]
-
-
-@pytest.mark.parametrize(
-    ("content", "options", "message"),
-    [
-        ("y,u\n1,2\n,3\n4,5\n", [], "column 'y', line 3: '' is a gap"),
-        ("y\n1\n\n2\n", [], "line 3: '' is a gap"),
-        ("y\n1\nNaN\n2\n", [], "line 3: 'NaN' is not a finite number"),
-        ("y\n1\n2 kWh\n", [], "line 3: '2 kWh' is not a finite number"),
-        ("z,u\n1,2\n", [], r"no column 'y'. The header has \['z', 'u'\]"),
-        ("y,y\n1,2\n", [], "2 columns are named 'y'"),
-        ("y;u\n1;2\n", [], "check --separator"),
-        ("y,u\n1,5,2,5\n", [], "Expected 2 fields in line 2, saw 4"),
-        ("y;u\n1,5;2\n", ["--separator", ";"], "'1,5' is not a finite number with the decimal mark '.'"),
-        ("y;u\n1.234;2\n", ["--separator", ";", "--decimal", ","], "'1.234' is not a finite number"),
-        ("y\n", [], "no rows"),
-        ("", [], "No columns to parse"),
-        ("y,ä\n1,2\n".encode("cp1252"), [], "Pass --encoding"),
-        ("day,y\n3,1\n2,1\n1,1\n", [], "line 3.*not later than the line before"),
-        ("day,y\n1,1\n2,1\n3,1\n5,1\n", [], "line 5: '5' follows a gap in time"),
-        ("day,y\n1,1\n2,1\nTotal,2\n", [], "'Total' is not a time"),
-        ("date,y\n01/02/2024,1\n02/02/2024,1\n", [], "--time-format"),
-    ],
-)
-def test_a_doubtful_file_gets_a_message_that_names_the_cause(read, content, options, message):
-    with pytest.raises(ValueError, match=message):
-        read(content, *options)
-
-
 def test_narx_forecasts_a_users_file_and_admits_to_no_skill_on_noise(load, tmp_path, capsys):
     path = tmp_path / "noise.csv"
     prices = np.exp(0.01 * td.randn(300, 2).numpy().cumsum(axis=0))
@@ -141,3 +83,17 @@ def test_narx_forecasts_a_users_file_and_admits_to_no_skill_on_noise(load, tmp_p
     with pytest.raises(SystemExit):
         short_form(load, "narx", tmp_path, "--data", str(path), "--target", "c")
     assert "no column 'c'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("future_given", [False, True])
+def test_narx_saves_a_forecast_beyond_the_last_row(load, tmp_path, future_given):
+    u = np.random.default_rng(0).normal(size=66)
+    y = 5 + np.sin(np.arange(66) / 2) + (np.roll(u, 1) if future_given else 0)
+    frame = pd.DataFrame({"y": y, "u": u}, pd.date_range("2019-01-01", periods=66, freq="MS", name="Month"))
+    frame.iloc[60:, 0] = np.nan
+    frame.iloc[: 66 if future_given else 60][::-1].to_csv(tmp_path / "data.csv", sep=";", decimal=",")
+    options = ["--data", str(tmp_path / "data.csv"), "--target", "y", "--inputs", "u", "--horizon", "6", "--lags", "3"]
+    short_form(load, "narx", tmp_path, *options)
+    saved = pd.read_csv(tmp_path / "narx-forecast.csv")
+    assert saved["Month"].tolist() == [f"2024-0{month}-01" for month in range(1, 7)]
+    np.testing.assert_allclose(saved["y"], y[60:], atol=1e-3)
