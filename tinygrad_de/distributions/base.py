@@ -145,6 +145,13 @@ class Distribution:
         """The square root of `variance`."""
         return sqrt(self.variance)
 
+    @property
+    def mode(self) -> Tensor:
+        """The most probable value, for Bernoulli, Categorical and the families that have a `loc`."""
+        if "loc" not in self._parameters:
+            raise NotImplementedError(f"{self._name} has no mode here. See its mean")
+        return spread(vars(self)["loc"], self._shape_of(()))
+
     def _shape_of(self, sample_shape: ShapeLike) -> Shape:
         return as_shape(sample_shape, f"{self._name}.sample") + self.batch_shape + self.event_shape
 

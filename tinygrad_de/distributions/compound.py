@@ -51,6 +51,11 @@ class Independent(Distribution):
         """That of the base distribution."""
         return self.base_dist.rsample(sample_shape)
 
+    @property
+    def mode(self) -> Tensor:
+        """That of the base distribution."""
+        return self.base_dist.mode
+
     def _total(self, x: Tensor) -> Tensor:
         return x.sum(tuple(range(x.ndim - self.reinterpreted_batch_ndims, x.ndim)))
 

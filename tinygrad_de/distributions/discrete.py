@@ -71,6 +71,11 @@ class Bernoulli(Distribution):
         """The logarithm of the odds of 1."""
         return self._given if self._from_logits else logit(self._given)
 
+    @property
+    def mode(self) -> Tensor:
+        """The more probable value, or 0 at even odds."""
+        return spread(astype(self.logits > 0, self._dtype), self.batch_shape)
+
     def _draw(self, shape: Shape) -> Tensor:
         return astype(self._uniform(shape) < self.probs, self._dtype)
 

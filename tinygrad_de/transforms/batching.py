@@ -64,7 +64,8 @@ def along_axes(batch: Batch) -> Tensor:
         if name == "axis":
             changes[name] = value + 1 if value >= 0 else value
         elif name == "axes":
-            changes[name] = (0,) * (batch.step.op.family == "movement") + tuple([axis + 1 for axis in value])
+            shifted = tuple([axis + 1 for axis in value])
+            changes[name] = (0, *shifted) if batch.step.op.family == "movement" else shifted
         elif name in ("shape", "starts", "steps"):
             changes[name] = ({"shape": batch.size, "starts": 0, "steps": 1}[name], *value)
     return batch.apply(batch.aligned() if batch.step.op is BROADCAST else batch.all_batched(), **changes)
@@ -128,7 +129,8 @@ def replay_batched(
             return apply_step(step, values)
         if step.op is PICK:
             result, flag = values[0][step.attributes["index"]]
-            batched.update([step] * flag)
+            if flag:
+                batched.add(step)
             return result if step.recorded else apply(IDENTITY, result)
         batched.add(step)
         batch = Batch(step, values, [x in batched for x in step.inputs], size, sorted(picked.get(step, ())))

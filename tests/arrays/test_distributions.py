@@ -52,6 +52,8 @@ def measures(d, name, value, a, b):
         results.append(p.entropy() if name != "Poisson" else p.stddev)
     if name in ("Laplace", "Gamma", "Uniform"):
         results.append(d.kl_divergence(p, d.Normal(a[0, 1, 1], b[1, 1])))
+    if name.split()[0] in ("Normal", "StudentT", "MultivariateNormal", "Bernoulli", "Independent"):
+        results.append(p.mode)
     return results + ([p.probs, p.logits] if "Categorical" in name else [p.mean, p.variance])
 
 
