@@ -170,6 +170,14 @@ def test_other_habits_get_their_fix(code, fix):
         run(code, True)
 
 
+@pytest.mark.parametrize("name", pytorch_names.TAKE_INPLACE)
+def test_inplace_is_explained_by_every_function_and_layer_that_has_it_in_pytorch(name):
+    (layer,) = [getattr(nn, title) for title in dir(nn) if title.lower() == name.replace("_", "")]
+    for call in (layer, getattr(F, name)):
+        with pytest.raises(TypeError, match="Leave out inplace"):
+            call(inplace=True)
+
+
 def test_what_numpys_users_write_still_runs():
     x = td.Tensor(X)
     assert x.transpose((0, 1)).shape == (3, 4) and x.transpose(1, 0).shape == x.transpose(-1, -2).shape == (4, 3)

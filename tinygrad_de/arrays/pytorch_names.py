@@ -175,6 +175,7 @@ REPLACEMENTS = {
     "torch.var_mean(x, dim)": "x.var(axis=dim, ddof=1), x.mean(axis=dim)",
     "torch.std_mean(x, dim)": "x.std(axis=dim, ddof=1), x.mean(axis=dim)",
     "x.median()": "td.sort(x, axis=None)[(x.size - 1) // 2]  # td.median(x) averages the two in the middle",
+    "torch.median(x, dim=dim).values": 'td.quantile(x, 0.5, axis=dim, method="lower")',
     "x.norm()": "td.linalg.norm(x)",
     "x.norm(order, dim)": "td.linalg.norm(x, order, axis=dim)",
     "x.dist(y)": "td.linalg.norm(x - y)",

@@ -174,12 +174,6 @@ def _invites_mistakes(function: object, owner: str, name: str) -> bool:
 
 
 def _add_to_class(kind: type, prefix: str) -> None:
-    if kind.__init__ is object.__init__ and _takes_inplace(kind.__name__):  # type: ignore[misc]
-
-        def __init__(self: object) -> None: ...
-
-        __init__.__qualname__ = kind.__name__
-        kind.__init__ = __init__  # type: ignore[misc]
     for base in kind.__mro__:
         if not base.__module__.startswith(_PACKAGE):
             continue
