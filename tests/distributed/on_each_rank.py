@@ -226,6 +226,7 @@ class Custom(nn.Module):
 OUTSIDE = td.Tensor(np.ones(3), requires_grad=True)
 UNSPLITTABLE = [
     (lambda self, y: y - y.mean(axis=0), "other rows"),
+    (lambda self, y: y + 1e-9 * y.mean(axis=0), "other rows"),
     (lambda self, y: self.drop(y.cumsum(axis=0)), "other rows"),
     (lambda self, y: y + self.gate * y[::-1], "other rows"),
     (lambda self, y: self.drop(y) / len(y), "their number"),

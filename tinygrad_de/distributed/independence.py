@@ -22,6 +22,8 @@ from tinygrad_de.ops import Primitive
 from tinygrad_de.programs.trees import flatten, unflatten
 
 _ROWS = 4
+_SAME_STEPS, _OTHER_ROWS, _OTHER_SIZE = 4, 64, 4096
+"""By how many roundings two runs may differ. Other rows can change inner shapes, and other sizes the order of sums."""
 _PASSED: weakref.WeakKeyDictionary[Module, set[Hashable]] = weakref.WeakKeyDictionary()
 """For each module, the kinds of call that need no second trial."""
 
@@ -142,14 +144,15 @@ class _Trial:
 
     def _compare(self, first: _Outcome, second: _Outcome, rows: slice, same_rows: slice) -> None:
         for name in first.state | second.state:
-            if not _close(first.state.get(name), second.state.get(name)):
+            if not _close(first.state.get(name), second.state.get(name), _SAME_STEPS):
                 raise NotSplittable(
                     f"DataParallel: the module sets {name!r} from its rows or from random numbers, so each rank would "
                     "keep another value. Return what it needs for each row, and update it outside the wrapper"
                 )
+        roundings = _OTHER_ROWS if rows == same_rows else _OTHER_SIZE
         for a, b in zip(first.outputs, second.outputs):
             by_row = isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.ndim > 0
-            if not (_close(a[rows], b[same_rows]) if by_row else _close(a, b)):
+            if not (_close(a[rows], b[same_rows], roundings) if by_row else _close(a, b, roundings)):
                 raise NotSplittable(
                     "DataParallel: a row's output depends on the other rows, on their number or on a generator other "
                     "than td's, so the ranks would not give one process's result. Move that step outside the wrapper. "
@@ -181,12 +184,12 @@ def check_rows(output: Any, rows: int) -> None:
         )
 
 
-def _close(a: Any, b: Any) -> bool:
-    """Equal up to rounding. Objects other than numbers and arrays pass."""
+def _close(a: Any, b: Any, roundings: int) -> bool:
+    """Equal up to so many roundings of the largest value. Objects other than numbers and arrays pass."""
     a, b = (x.numpy() if isinstance(x, Tensor) else np.asarray(x) for x in (a, b))
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if a.dtype.kind != "f":
         return a.dtype.kind == "O" or np.array_equal(a, b)
     scale = np.abs(a[np.isfinite(a)]).max(initial=0)
-    return np.array_equal(a, b) or np.allclose(a, b, 0, np.finfo(a.dtype).eps ** 0.5 * scale, equal_nan=True)
+    return np.array_equal(a, b) or np.allclose(a, b, 0, roundings * np.finfo(a.dtype).eps * scale, equal_nan=True)
