@@ -154,6 +154,15 @@ def test_zero_singular_values_that_are_not_used_do_no_harm():
     assert not td.grad(lambda a: (td.linalg.svdvals(a) ** 2).sum())(td.zeros((2, 3))).any()
 
 
+def test_a_tall_float32_matrix_keeps_its_columns_and_a_dependent_one_loses_them(run):
+    a = np.stack([np.ones(100_000), rng.normal(1000, 10, 100_000)], 1).astype("float32")
+    solution, _, rank, _ = run(td.linalg.lstsq)(a, a @ np.float32([3, 0.5]))
+    assert rank.item() == 2 and td.allclose(solution, [3, 0.5], rtol=1e-4)
+    for rows, inner, columns in [(3, 1, 2), (200, 150, 200), (5000, 3, 4)]:
+        a = td.randn(rows, inner) @ td.randn(inner, columns)
+        assert (td.linalg.pinv(a) @ a).trace().item() == pytest.approx(inner, rel=1e-4)
+
+
 def test_rank_and_condition_of_singular_matrices(run):
     @run
     def measures(a):

@@ -136,6 +136,13 @@ def test_unique_and_argwhere_equal_numpy(x, axis, device):
     assert_same(td.argwhere(tensor), np.argwhere(x))
 
 
+def test_large_integers_are_not_rounded_before_they_are_subtracted(run):
+    found = run(
+        lambda t: [td.cov(t), td.corrcoef(t, -t)[0, 1], td.interp(t[1] + 1, t, [0, 1.0, 2]), td.trapezoid(t * 0 + 1, t)]
+    )
+    assert [x.item() for x in found(td.Tensor([0, 2, 4]) + 1_700_000_000)] == pytest.approx([4, -1, 1.5, 4])
+
+
 def test_a_size_lets_unique_and_argwhere_compile(run):
     found = run(lambda x: (td.unique(x, return_counts=True, size=4, fill_value=9), td.argwhere(x, size=4)))
     (values, counts), places = found(td.Tensor([[5, 0], [2, 5]]))

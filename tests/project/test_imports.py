@@ -98,4 +98,10 @@ def test_rarer_mathematics_loads_on_first_use():
     script = "import sys, tinygrad_de; print(*sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, capture_output=True, text=True)
     loaded = {name.removeprefix("tinygrad_de.") for name in result.stdout.split()}
-    assert "arrays.shaping" in loaded and not loaded & {"arrays.staples", "special", "distributions"}
+    assert "arrays.shaping" in loaded and not loaded & {
+        "nn",
+        "arrays.staples",
+        "arrays.linalg",
+        "special",
+        "distributions",
+    }

@@ -5,7 +5,7 @@ import math
 from tinygrad_de.arrays.conversion import as_float, astype
 from tinygrad_de.arrays.elementwise import absolute, isnan, rint, where
 from tinygrad_de.arrays.joining import diff
-from tinygrad_de.arrays.operands import require, together
+from tinygrad_de.arrays.operands import exactly_as_floats, require, together
 from tinygrad_de.arrays.padding import overlap_add, pad, windows
 from tinygrad_de.arrays.shaping import along, flip, one_axis, with_shape
 from tinygrad_de.arrays.sorting import searchsorted
@@ -74,7 +74,7 @@ def interp(
     >>> interp(Tensor([0.5, 9.0]), [0, 1, 2], [0, 10, 30])
     Tensor([ 5., 30.])
     """
-    x, xp, fp = together(x, xp, fp, floating=True)
+    (x, xp, fp), dtype = exactly_as_floats(x, xp, fp)
     if xp.ndim != 1 or fp.shape != xp.shape or not xp.size:
         raise ValueError(f"interp: xp and fp must be vectors of one length, at least 1. Got {xp.shape} and {fp.shape}")
     require(xp[1:] >= xp[:-1], "interp: xp must be in increasing order. Sort it, and fp with it")
@@ -86,7 +86,7 @@ def interp(
         # On a point, the value is that point's, even if its neighbour's is not finite.
         value = where(isnan(line), where(x == end, last, where(x == start, first, line)), line)
     value = where(x > xp[-1], fp[-1] if right is None else right, value)
-    return where(x < xp[0], fp[0] if left is None else left, value)
+    return astype(where(x < xp[0], fp[0] if left is None else left, value), dtype)
 
 
 @composite

@@ -9,7 +9,7 @@ from tinygrad_de.arrays.creation import asarray, full, linspace, ones_like
 from tinygrad_de.arrays.elementwise import absolute, ceil, clip, floor, isfinite, isnan, minimum, rint, sqrt, where
 from tinygrad_de.arrays.indexing import segment_sum, take_along_axis
 from tinygrad_de.arrays.joining import concatenate, diff
-from tinygrad_de.arrays.operands import require, together
+from tinygrad_de.arrays.operands import exactly_as_floats, require, together
 from tinygrad_de.arrays.sets import SORTED
 from tinygrad_de.arrays.shaping import squeeze, with_axes, with_shape
 from tinygrad_de.arrays.sorting import searchsorted
@@ -128,13 +128,13 @@ def nanmedian(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Te
 
 def _variables(operation: str, x: TensorLike, y: "TensorLike | None", rowvar: bool) -> Tensor:
     """One row for each variable, measured from its first observation: a constant is then exactly 0."""
-    parts = together(*((x,) if y is None else (x, y)), floating=True)
+    parts, dtype = exactly_as_floats(x) if y is None else exactly_as_floats(x, y)
     rows = [with_shape(part, (1, part.size)) if part.ndim < 2 else part if rowvar else part.T for part in parts]
     if any(part.ndim > 2 or part.shape[1] != rows[0].shape[1] for part in rows):
         shapes = " and ".join(str(part.shape) for part in parts)
         raise ValueError(f"{operation}: needs vectors or matrices with equally many observations, got {shapes}")
     table = rows[0] if y is None else concatenate(rows)
-    return table - detach(table)[:, :1]
+    return astype(table - detach(table)[:, :1], dtype)
 
 
 @composite

@@ -1,12 +1,13 @@
 """Orthogonal decompositions, left to LAPACK and cuSOLVER, and what is computed from them."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy.linalg import LinAlgError
 
-from tinygrad_de.arrays.conversion import as_float, detach
+from tinygrad_de.arrays.conversion import as_float, astype, detach
 from tinygrad_de.arrays.elementwise import absolute, isfinite, maximum
 from tinygrad_de.arrays.linalg import rules
 from tinygrad_de.arrays.linalg.solving import as_columns, square_matrices
@@ -16,6 +17,7 @@ from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.arrays.sorting import sort
 from tinygrad_de.backends import Array
 from tinygrad_de.engine.dispatch import apply, pick, promote
+from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.modes import composite, current_mode, no_grad
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.ops import Primitive, Shape, Spec
@@ -168,23 +170,31 @@ def svdvals(x: TensorLike) -> Tensor:
 
 
 def _rounding_level(a: Tensor) -> float:
-    """Singular values below this fraction of the largest are rounding errors."""
-    return max(a.shape[-2:]) * rules.epsilon(a)
+    """Singular values below this fraction of the largest come from rounding the elements, or from LAPACK's float64.
+
+    The usual max(m, n) epsilon would cut off a hundredth for 100,000 rows of float32, and with it real columns.
+    """
+    return max(4 * math.sqrt(min(a.shape[-2:])) * rules.epsilon(a), max(a.shape[-2:]) * sys.float_info.epsilon)
+
+
+def _pseudo_inverse(a: Tensor, rcond: float | None, level: float) -> tuple[Tensor, float]:
+    """The pseudo-inverse, and the cutoff that was used."""
+    cutoff = level if rcond is None or rcond < 0 else float(rcond)
+    if cutoff > level and _may_need_gradient(a):  # The primitive's rule takes what is cut off to be 0.
+        _, values, rows = svd(a, full_matrices=False)
+        kept = rows * (values > cutoff * values[..., :1])[..., None]
+        a = (a @ kept.mT) @ kept
+    return apply(PINV, a, rcond=cutoff), cutoff
 
 
 @composite
 def pinv(a: TensorLike, rcond: float | None = None, *, rtol: float | None = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `rcond` (or `rtol`) times the largest count as 0.
 
-    The default is max(m, n) times the dtype's epsilon. The gradient is that among matrices of the same rank.
+    By default those are the ones that rounding can explain. The gradient is that among matrices of the same rank.
     """
-    a, given = _matrices(a, "pinv"), rtol if rcond is None else rcond
-    cutoff = _rounding_level(a) if given is None or given < 0 else float(given)
-    if cutoff > _rounding_level(a) and _may_need_gradient(a):  # The primitive's rule takes what is cut off to be 0.
-        _, values, rows = svd(a, full_matrices=False)
-        kept = rows * (values > cutoff * values[..., :1])[..., None]
-        a = (a @ kept.mT) @ kept
-    return apply(PINV, a, rcond=cutoff)
+    a = _matrices(a, "pinv")
+    return _pseudo_inverse(a, rtol if rcond is None else rcond, _rounding_level(a))[0]
 
 
 @composite
@@ -197,20 +207,20 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> LstsqResu
     Tensor([2.])
     """
     a, b = together(a, b, floating=True)
-    columns = as_columns(_matrices(a, "lstsq"), b, "lstsq")
-    inverse, values = pinv(a, rcond), svdvals(a)
+    columns, wide = as_columns(_matrices(a, "lstsq"), b, "lstsq"), astype(a, FLOAT64)
+    (inverse, cutoff), values = _pseudo_inverse(wide, rcond, _rounding_level(a)), svdvals(a)
     x = inverse @ columns
-    x = x + inverse @ (columns - a @ x)  # The product alone leaves a residual that grows with the condition number.
-    rank = (values > (_rounding_level(a) if rcond is None or rcond < 0 else rcond) * values[..., :1]).sum(-1)
-    residuals = ((a @ x - columns) ** 2).sum(-2)
-    return LstsqResult(with_shape(x, x.shape[:-1]) if b.ndim == 1 else x, residuals, rank, values)
+    x = x + inverse @ (columns - wide @ x)  # The product alone leaves a residual that grows with the condition number.
+    residuals = astype(((wide @ x - columns) ** 2).sum(-2), a.dtype)
+    x = astype(with_shape(x, x.shape[:-1]) if b.ndim == 1 else x, a.dtype)
+    return LstsqResult(x, residuals, (values > cutoff * values[..., :1]).sum(-1), values)
 
 
 @composite
 def matrix_rank(
     a: TensorLike, tol: "TensorLike | None" = None, hermitian: bool = False, *, rtol: "TensorLike | None" = None
 ) -> Tensor:
-    """The number of singular values above `tol`, and above `rtol` times the largest. The default is that of `pinv`."""
+    """The number of singular values above `tol`, and above `rtol` times the largest: by default max(m, n) epsilon."""
     a = as_float(detach(a))
     if a.ndim < 2:
         return a.any().astype("int64")
@@ -218,6 +228,6 @@ def matrix_rank(
     with no_grad():
         values = sort(absolute(eigvalsh(a)), descending=True) if hermitian else svdvals(a)
     if rtol is None:
-        rtol = _rounding_level(a) if tol is None else 0
+        rtol = max(a.shape[-2:]) * rules.epsilon(a) if tol is None else 0
     values, relative, least = promote(values, rtol, 0 if tol is None else tol)
     return (values > maximum(relative[..., None] * values[..., :1], least[..., None])).sum(-1)
