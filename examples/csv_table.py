@@ -52,21 +52,21 @@ class Table:
             ) from None
         except (csv.Error, EOFError, LookupError, TypeError) as error:
             raise ValueError(f"it cannot be read as CSV: {error}") from None
-        self.decimal, first = options.decimal, options.skip + above + 2
+        self.decimal, first, width = options.decimal, options.skip + above + 2, len(header)
         for line, row in enumerate(rows, first):
-            if any(row[len(header) :]):
+            if any(row[width:]):
                 raise ValueError(
-                    f"line {line} has {len(row)} cells, but the header has {len(header)}. "
+                    f"line {line} has {len(row)} cells, but the header has {width}. "
                     "Put numbers that hold a comma in quotes, or check --separator and --skip"
                 )
-        cells = pd.DataFrame(rows, range(first, first + len(rows))).reindex(columns=range(len(header))).fillna("")
+        cells = pd.DataFrame([row[:width] + [""] * (width - len(row)) for row in rows], range(first, first + len(rows)))
         filled = (cells != "").any(axis=1)
         if not filled.any():
             raise ValueError("it has no rows below the header")
         # With one column, an empty line is an empty cell.
         cells = cells[filled] if sum(map(bool, header)) > 1 else cells.loc[filled.idxmax() : filled[::-1].idxmax()]
         units = cells.iloc[0][cells.iloc[0] != ""]
-        if len(cells) > 1 and len(header) > 1 and units.str.match(WORD).all() and not units.str.match(MISSING).any():
+        if len(cells) > 1 and width > 1 and units.str.match(WORD).all() and not units.str.match(MISSING).any():
             print(f"Line {cells.index[0]} holds no number, and is taken for units.")
             cells = cells.iloc[1:]
         self.cells = cells.astype(str).set_axis([name.removeprefix("#").strip() for name in header], axis=1)

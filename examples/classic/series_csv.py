@@ -164,17 +164,21 @@ def in_order(cells, readings, arguments):
     return times
 
 
+def frequency(times):
+    return pd.DatetimeIndex(times.array, freq="infer").freq
+
+
 def gaps(times):
     steps = times.diff()
-    if times.dtype.kind == "M" and len(times) > 5 and times.notna().all() and pd.infer_freq(times) == "B":
+    if times.dtype.kind == "M" and len(times) > 5 and times.notna().all() and frequency(times) == "B":
         return steps > steps.max()  # Weekdays.
     return steps > 1.25 * steps.min()  # Months differ by a ninth.
 
 
 def following(index, count):
     """The `count` times after those of `index`. If those are uneven, steps counted from the last."""
-    if index.dtype.kind == "M" and (frequency := pd.infer_freq(index)):
-        return pd.date_range(index[-1], periods=count + 1, freq=frequency, name=index.name)[1:]
+    if index.dtype.kind == "M" and frequency(index):
+        return pd.date_range(index[-1], periods=count + 1, freq=frequency(index), name=index.name)[1:]
     step = (index[-1] - index[0]) / (len(index) - 1)
     if index.dtype.kind != "M" and np.allclose(np.diff(index), step, rtol=0.02, atol=0):
         later = index[-1] + step * np.arange(1, count + 1)

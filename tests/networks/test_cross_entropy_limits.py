@@ -30,3 +30,8 @@ def test_tied_logits_have_the_right_derivatives():
 def test_a_batch_in_which_nothing_counts_costs_nothing(wrap, loss, labels, weight):
     value, gradient = wrap(td.value_and_grad(lambda x: loss(x, labels, weight)))(td.randn(2, 2))
     assert (value.item(), gradient.tolist()) == (0, [[0, 0], [0, 0]])
+
+
+@both_ways
+def test_a_mean_loss_that_fits_does_not_overflow_in_its_sum(wrap):
+    assert wrap(F.l1_loss)(td.full((4,), 3e38), td.zeros(4)).item() == pytest.approx(3e38)

@@ -256,8 +256,9 @@ def test_clipping_matches_pytorch_eagerly_and_under_jit(name, arguments, device)
             np.testing.assert_allclose(our.grad.numpy(), their.grad.numpy(), rtol=1e-12)
 
 
-def test_gradients_whose_squares_overflow_are_still_clipped_to_the_limit():
-    weight = td.Tensor([0.0, 0.0], requires_grad=True)
-    weight.grad = [3e30, 4e30]
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("float64", 1e200)])
+def test_gradients_whose_squares_overflow_are_still_clipped_to_the_limit(dtype, size):
+    weight = td.Tensor([0.0, 0.0], dtype=dtype, requires_grad=True)
+    weight.grad = np.array([3, 4]) * size
     optim.clip_grad_norm_(weight, 5)
     np.testing.assert_allclose(weight.grad.numpy(), [3, 4], rtol=1e-6)

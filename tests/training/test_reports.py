@@ -186,6 +186,18 @@ def test_a_single_score_is_read_as_the_loss_reads_it(loss, scores, targets, comp
     assert evaluate(nn.Identity(), data, loss, [accuracy], batch_size=3, compiled=compiled)["accuracy"] == 1
 
 
+@pytest.mark.parametrize("length", [2, 3])
+def test_classes_that_come_last_and_several_labels_are_read_as_the_loss_reads_them(length):
+    labels = GENERATOR.integers(3, size=(9, length))
+    logits = np.eye(3)[labels] - 0.7
+    for scores, y, loss in [
+        (logits, labels, lambda output, y: F.cross_entropy(output.reshape(-1, 3), y.reshape(-1), ignore_index=0)),
+        (logits.swapaxes(1, 2), labels, F.cross_entropy),
+        (X, X > 0, F.binary_cross_entropy_with_logits),
+    ]:
+        assert evaluate(nn.Identity(), (scores, y), loss, [accuracy], batch_size=4)["accuracy"] == 1
+
+
 @pytest.mark.parametrize("wrap", [lambda function: function, td.jit], ids=["eager", "jit"])
 def test_accuracy_leaves_out_ignored_labels_and_refuses_what_it_cannot_read(wrap):
     def measure(scores, target, **options):

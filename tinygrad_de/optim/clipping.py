@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable
 
-from tinygrad_de.arrays.elementwise import add, clip, maximum, minimum, sqrt
+from tinygrad_de.arrays.elementwise import add, clip, maximum, minimum, sqrt, where
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import StandIn
@@ -35,12 +35,18 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     if not grads:
         return Tensor(0.0)
     device = grads[0].device
+    unit = None
+    if norm_type != 2 or any(grad.dtype == FLOAT64 for _, grad in pairs):  # Their powers may overflow float64 too.
+        largest = functools.reduce(maximum, [abs(grad).max().to(device) for grad in grads])
+        unit = where((largest > 0) & (largest < math.inf), largest, 1)
+        grads = [grad / unit.to(grad.device) for grad in grads]
     if norm_type == math.inf:
-        norm = functools.reduce(maximum, [abs(grad).max().to(device) for grad in grads])
+        norm = largest
     else:
         sums = [(grad * grad if norm_type == 2 else abs(grad) ** norm_type).sum().to(device) for grad in grads]
         total = functools.reduce(add, sums)
         norm = sqrt(total) if norm_type == 2 else total ** (1 / norm_type)
+        norm = norm if unit is None else norm * unit
     factor = minimum(max_norm / (norm + 1e-6), 1)
     for tensor, grad in pairs:
         tensor.grad = grad * factor.astype(grad.dtype).to(grad.device)

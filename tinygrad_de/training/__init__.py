@@ -1,5 +1,6 @@
 """The training loop, and the classic methods around it: penalties, learning rates, diagnosis and recurrent learning."""
 
+from tinygrad_de.arrays.spellings import add_hints as _add_hints
 from tinygrad_de.training.diagnosis import Decomposition, Diagnosis, bias_variance, diagnose
 from tinygrad_de.training.fitting import TrainingStopped, fit
 from tinygrad_de.training.forecasting import NARX, lagged_windows
@@ -18,3 +19,5 @@ __all__ = [
     "fit", "l1_penalty", "l2_penalty", "lagged_windows", "learning_rate_test", "optimal_learning_rate", "penalised",
     "rtrl", "split",
 ]  # fmt: skip
+
+_add_hints({"DataLoader": DataLoader}, "torch")

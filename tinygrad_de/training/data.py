@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def to_array(data: Any) -> np.ndarray:
         numeric = columns and all(column.dtype.kind in "biuf" for column in columns)
         return np.stack(columns, axis=1) if numeric else np.asarray(data)
     if data.dtype == object:
-        data = data.convert_dtypes(convert_string=False, convert_integer=False).infer_objects()
+        data = data.convert_dtypes()
     if data.dtype.kind in "biuf" and data.hasnans:
         return np.asarray(data.to_numpy(float, na_value=np.nan))
     return np.asarray(data)
@@ -68,8 +69,9 @@ def equal_rows(arrays: Sequence[Any], operation: str) -> list[np.ndarray]:
 def check_finite(array: np.ndarray, what: str) -> None:
     """Refuse anything but finite numbers. `what` names the operation and the array."""
     if array.dtype.kind not in "biuf":
+        example = next((item for item in array.flat if not isinstance(item, Real)), array.dtype)
         raise TypeError(
-            f"{what} holds values such as {array.ravel()[:1].tolist()!r:.40}, not numbers. Leave it out or convert it: "
+            f"{what} holds values such as {example!s:.40}, not numbers. Leave it out or convert it: "
             "pandas.get_dummies does so for inputs, and classes are numbered from 0"
         )
     if array.dtype.kind == "f" and not np.isfinite(array).all():

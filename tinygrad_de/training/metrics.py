@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tinygrad_de.arrays.creation import full_like, zeros_like
+from tinygrad_de.arrays.creation import arange, full_like, zeros_like
 from tinygrad_de.arrays.elementwise import maximum
+from tinygrad_de.arrays.shaping import moveaxis
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import current_mode, observing
@@ -16,17 +17,18 @@ from tinygrad_de.ops.indexing import CHECK_RANGE
 
 
 def accuracy(
-    logits: TensorLike, target: TensorLike, *, threshold: float | None = None, ignore_index: int = -100
+    logits: TensorLike, target: TensorLike, *, threshold: float | None = None, ignore_index: int = -100, axis: int = 1
 ) -> Tensor:
     """The fraction of right answers among the targets that are not `ignore_index`, and 0 if there are none.
 
     Scores `(N, classes, ...)` go with labels `(N, ...)` or with one-hot targets of their own shape: the largest wins.
     Scores `(N,)` or `(N, 1)` say yes above `threshold`, and go with targets 0 and 1, or -1 and 1. With a `threshold`,
-    so does each of several labels of an example.
+    so does each of several labels of an example. `fit` and `evaluate` find the three options from the loss.
 
     Args:
-        threshold: 0 for logits and 0.5 for probabilities. `fit` and `evaluate` find it from the loss. Without it,
-            scores are logits, and are refused if they could be probabilities that give other answers.
+        threshold: 0 for logits and 0.5 for probabilities. Without it, scores are logits, and are refused if they could
+            be probabilities that give other answers.
+        axis: That of the classes.
 
     >>> accuracy([[2.0, 1.0], [3.0, 0.0]], [0, 1]).item(), accuracy([-1.0, 2.0], [0, 1]).item()
     (0.5, 1.0)
@@ -34,6 +36,9 @@ def accuracy(
     1.0
     """
     scores, labels = as_tensor(logits).detach(), as_tensor(target).detach()
+    if axis != 1:
+        labels = moveaxis(labels, axis, 1) if labels.shape == scores.shape else labels
+        scores = moveaxis(scores, axis, 1)
     counted = labels.astype("float64") != ignore_index
     if labels.size == scores.size and (_is_binary(scores) or (threshold is not None and labels.shape == scores.shape)):
         right = _right_sides(scores.reshape(-1), labels.reshape(-1), counted.reshape(-1), threshold)
@@ -41,7 +46,7 @@ def accuracy(
     elif _is_binary(scores) or labels.shape not in (scores.shape, scores.shape[:1] + scores.shape[2:]):
         raise ValueError(
             f"accuracy: logits {scores.shape} do not fit targets {labels.shape}. "
-            "Give each row one label, or a one-hot row"
+            "Give each row one label, or a one-hot row. If the classes come last, pass axis=-1"
         )
     else:
         if labels.shape == scores.shape:
@@ -90,7 +95,7 @@ def _refuse(faults: Tensor, cause: str) -> None:
 def accuracy_under(
     loss: Callable[[Any, Any], Any], output: Any, target: Any, all_targets: Any
 ) -> Callable[..., Tensor]:
-    """`accuracy` that leaves out the label that the loss ignores, and reads a single score as the loss does."""
+    """`accuracy` that leaves out the label that the loss ignores, and reads the scores as the loss does."""
     options: dict[str, Any] = {}
 
     def find_ignored(op: Primitive, inputs: Sequence[Tensor], _: Any, proceed: Callable[..., Tensor]) -> Tensor:
@@ -101,10 +106,25 @@ def accuracy_under(
 
     with observing(find_ignored):  # The loss may be any function around these two.
         loss(output, target)
-    if isinstance(output, Tensor) and isinstance(target, Tensor) and _is_binary(output):
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return accuracy
+    if output.ndim > 2 and _has_classes_last(loss, output, target, label=int(options.get("ignore_index") == 0)):
+        options["axis"] = -1
+    elif _is_binary(output) or (output.shape == target.shape and (all_targets.sum(axis=1) > 1.01).any()):
         signed = (all_targets == -1).any() and not (all_targets == 0).any()
         options["threshold"] = 0.0 if signed or _takes_logits(loss, output, target) else 0.5
     return functools.partial(accuracy, **options)
+
+
+def _has_classes_last(loss: Callable[[Any, Any], Any], output: Tensor, target: Tensor, label: int) -> bool:
+    """Where the shapes allow both, the loss is lower if the scores favour the label along the right axis."""
+    if target.shape != output.shape[:-1] or output.shape[-1] == 1:
+        return False
+    if target.shape != output.shape[:1] + output.shape[2:]:
+        return True
+    last = zeros_like(output) + (arange(output.shape[-1], device=output.device) == label)
+    labels = full_like(target, label)
+    return float(loss(last, labels)) < float(loss(moveaxis(last, -1, 1), labels))
 
 
 def _takes_logits(loss: Callable[[Any, Any], Any], output: Tensor, target: Tensor) -> bool:

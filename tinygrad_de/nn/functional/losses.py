@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tinygrad_de.arrays.arguments import as_count, fits, replaced
 from tinygrad_de.arrays.elementwise import ceil, clip, exp, floor, log, log1p, maximum, where
+from tinygrad_de.arrays.reductions import mean
 from tinygrad_de.engine.dispatch import apply, binary, scalar
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
@@ -36,7 +37,7 @@ def _reduce(operation: str, losses: Tensor, reduction: str) -> Tensor:
     one_of(operation, "reduction", reduction, REDUCTIONS)
     if reduction == "none":
         return losses
-    return _total(losses) if reduction == "sum" else _total(losses) / losses.size
+    return _total(losses) if reduction == "sum" else mean(losses)
 
 
 def _pair(operation: str, x: TensorLike, target: TensorLike) -> Sequence[Tensor]:
