@@ -53,6 +53,10 @@ def _finite(array: np.ndarray) -> np.ndarray:
     return np.asarray(np.abs(array[np.isfinite(array)]))
 
 
+def largest_finite(array: np.ndarray) -> float:
+    return float(_finite(array).max(initial=0))
+
+
 def _length(array: np.ndarray) -> float:
     """The Euclidean norm of the finite elements, also where their squares would overflow."""
     sizes = _finite(array)
@@ -69,7 +73,7 @@ def differentiate(subject: Subject, weights: np.ndarray) -> Analytic:
         max(float(np.finfo(x.dtype).eps), subject.precision) * _length(np.asarray(grad * on_host(x._value)))
         for x, grad in pairs
     ]
-    steepest = max((float(_finite(grad).max(initial=0)) for _, grad in pairs), default=0)
+    steepest = max((largest_finite(grad) for _, grad in pairs), default=0)
     return Analytic(run, weights, grads, math.hypot(*errors, EPSILON * _length(weights * run.values())), steepest)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_de.checking.analytic import graph_of, node_gradients
+from tinygrad_de.checking.analytic import graph_of, largest_finite, node_gradients
 from tinygrad_de.checking.comparison import Mismatch
 from tinygrad_de.checking.places import place_of
 from tinygrad_de.checking.provenance import Origin, Provenance, dependent_on
@@ -165,6 +165,15 @@ def _outline(nodes: list[Node]) -> list[Any]:
 
 
 def blame(subject: Subject, mismatch: Mismatch) -> Blame:
+    """Steps that lead a Python `if` the other way give graphs that cannot be compared. Then shorter ones are tried."""
+    for factor in (1, 1e-3, 1e-6):
+        comparison = mismatch.comparison._replace(step=mismatch.comparison.step * factor)
+        if (found := _blame(subject, mismatch._replace(comparison=comparison))) is not None:
+            return found
+    return Blame(None, None, subject.run())
+
+
+def _blame(subject: Subject, mismatch: Mismatch) -> Blame | None:
     variable, comparison = mismatch.line.variable, mismatch.comparison
     stairs, provenance = _Stairs(), Provenance()
     with observing(stairs), observing(provenance), subject.running() as run, using(observers=(), recording=False):
@@ -186,7 +195,7 @@ def blame(subject: Subject, mismatch: Mismatch) -> Blame:
         with observing(stairs.again()), observing(elsewhere) if step == _STEPS[0] else nullcontext():
             moved = graph_of(subject.moved(variable, step * comparison.step[0] * mismatch.line.vectors([0])).run())
         if _outline(moved) != _outline(nodes):
-            return Blame(None, None, run)
+            return None
         for node, twin in zip(nodes, moved):
             if node in audits:
                 audits[node].add(twin)
@@ -214,8 +223,11 @@ def _choose(audits: dict[Node, _Audit], mismatch: Mismatch, subject: Subject, cr
         if abs(sum(each.size for each in rules)) > 3 * comparison.error[0] * comparison.step[0] + abs(gap) / 1000:
             culprit = max(rules, key=lambda each: abs(each.size))
     # The backward pass rounds too, which shows where huge gradients cancel.
-    rounding = abs(gap) < 16 * subject.precision * mismatch.analytic.steepest * comparison.step[0]
-    if audits and (culprit is None or subject.foreign) and (crossed_stairs or rounding):
+    rounding = 16 * EPSILON * mismatch.analytic.steepest
+    if subject.foreign:  # Its inner gradients are unknown, and may be far larger than those that it returns.
+        largest = max(map(largest_finite, mismatch.analytic.grads.values()), default=0)
+        rounding += max(16 * subject.precision, 1e-11) * largest
+    if audits and (culprit is None or subject.foreign) and (crossed_stairs or abs(gap) < rounding * comparison.step[0]):
         return Culprit(next(reversed(audits)), "blur", gap)
     return culprit
 

@@ -70,6 +70,9 @@ def scrutinise(prober: Prober, analytic: Analytic, lines: Lines, rtol: float) ->
     # The oscillation may be too fast for any step, so that it spans little more than the input's own rounding.
     precision, outputs = prober.subject.precision, _dot(np.abs(analytic.weights), np.abs(prober.base))
     differs &= ~((found.swing > 100 * precision * outputs) & (found.swing < 1000 * precision * size * lines.sizes))
+    if prober.subject.foreign:  # Rounding to float32 in there makes stairs, whose slope only longer steps see.
+        siding = (gaps < np.abs(slopes - found.slope)[:, None] / 10) & (found.steps > found.step[:, None])
+        differs &= ~(siding[:, 1:] & siding[:, :-1]).any(axis=1)
     kinked = np.abs(found.bend) > found.bend_error + rtol * size
     # Where the slopes grow without bound, as those of sqrt(|x|) do at 0, NaN is as good as any answer.
     steady = found.error + found.bend_error <= (size + np.abs(found.bend) + analytic.steepest) / 10

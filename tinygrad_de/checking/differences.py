@@ -18,7 +18,7 @@ _RUNGS = 18
 class Estimate(NamedTuple):
     """For each line the central slope with its error bound, and the right slope minus the left with its own.
 
-    `step` gave the best slope, and `slopes` holds those of all steps. `swing` is the largest change of any step.
+    `step` gave the best slope, and `slopes` holds those of all `steps`. `swing` is the largest change of any step.
     """
 
     slope: np.ndarray
@@ -26,6 +26,7 @@ class Estimate(NamedTuple):
     bend: np.ndarray
     bend_error: np.ndarray
     step: np.ndarray
+    steps: np.ndarray
     slopes: np.ndarray
     swing: np.ndarray
 
@@ -56,7 +57,7 @@ def estimate(changes: Changes, sizes: np.ndarray, noise: float) -> Estimate:
     rounding = scatter[:, None] / steps
     slope, error, best = _settle(slopes, 2 * rounding)
     bend, bend_error, _ = _settle(bends, 6 * rounding)
-    return Estimate(slope, error, bend, bend_error, steps[np.arange(len(steps)), best], slopes, swing)
+    return Estimate(slope, error, bend, bend_error, steps[np.arange(len(steps)), best], steps, slopes, swing)
 
 
 def _settle(values: np.ndarray, rounding: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -31,7 +31,7 @@ def _value_changes(generator: np.random.Generator) -> dict[str, Callable[[np.nda
     def first_row(x: np.ndarray) -> Any:
         return np.arange(x.size).reshape(x.shape) < (x.shape[-1] if x.ndim > 1 else 1)
 
-    def typical(x: np.ndarray) -> np.ndarray:
+    def typical(x: np.ndarray) -> Any:
         return generator.uniform(0.2, 2, x.shape) * generator.choice([-1, 1], x.shape)
 
     changes: dict[str, Callable[[np.ndarray], np.ndarray]] = {
