@@ -48,6 +48,7 @@ RIGHT = {
     "a list for SciPy": (scipy.optimize.rosen, lambda g, x: g * scipy.optimize.rosen_der(x), [[1.3, 0.7, 1]]),
     "a constant of one shape": (lambda x: (x * POINT).sum(), lambda g, x: g * POINT, [X]),
     "float32 inside": (single(lambda x: np.sin(x).sum()), single(lambda g, x: g * np.cos(x)), [POINT]),
+    "float32 as a float": (single(lambda x: float(np.exp(x).sum())), lambda g, x: g * np.exp(x), [POINT]),
     "a median": (np.median, lambda g, x: g * (np.arange(len(x)) == x.argsort()[len(x) // 2]), [POINT]),
     "numbers": (lambda a, b, n: a * b**n, lambda g, a, b, n: (g * b**n, g * a * n * b ** (n - 1), None), [2.0, 3.0, 2]),
     "containers": (

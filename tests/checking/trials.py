@@ -8,6 +8,7 @@ import numpy as np
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.op_table import DIFFERENTIABLE, Case, real
+from tinygrad_de.checking.sandbox import _widening
 from tinygrad_de.engine import autodiff
 from tinygrad_de.engine.autodiff import ON_TENSORS
 from tinygrad_de.engine.modes import current_mode, observing
@@ -207,7 +208,8 @@ def as_numpy_code(program, seed):
 
     def seeded(*inputs):
         td.manual_seed(seed)
-        return program(*inputs)
+        with observing(_widening):  # Casts to float32 in the middle would make it a function with stairs.
+            return program(*inputs)
 
     def function(*arrays):
         return tree_map(td.Tensor.numpy, seeded(*map(td.Tensor, arrays)))

@@ -222,6 +222,8 @@ def _choose(audits: dict[Node, _Audit], mismatch: Mismatch, subject: Subject, cr
         rules = [each for each in culprits if each.fault == "rule" and np.isfinite(each.size)]
         if abs(sum(each.size for each in rules)) > 3 * comparison.error[0] * comparison.step[0] + abs(gap) / 1000:
             culprit = max(rules, key=lambda each: abs(each.size))
+    if culprit is None and any(each.fault in ("kink", "blur") and abs(each.size) > abs(gap) for each in culprits):
+        return max(culprits, key=lambda each: abs(each.size))._replace(fault="blur")  # Their sum is lost to rounding.
     # The backward pass rounds too, which shows where huge gradients cancel.
     rounding = 16 * EPSILON * mismatch.analytic.steepest
     if subject.foreign:  # Its inner gradients are unknown, and may be far larger than those that it returns.

@@ -12,7 +12,7 @@ from tinygrad_de.checking.calls import leaf_names, paths
 from tinygrad_de.checking.places import definition_of, paragraph
 from tinygrad_de.checking.report import GradcheckError
 from tinygrad_de.checking.subject import Subject, is_float_array, variable_of
-from tinygrad_de.engine.dtypes import FLOAT64
+from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.programs.leaves import Layout
@@ -143,7 +143,19 @@ def foreign_subject(function: Callable[..., Any], gradient: Callable[..., Any], 
             given = dict(zip(floats, run.tensors))
             outputs, layout = foreign.forward(given)
             floats = list(foreign.backward(given, layout.fill(np.ones(y.shape) for y in outputs.values())))
+            if _rounds_to_single(foreign, given, outputs):
+                foreign.precision = max(foreign.precision, float(np.finfo(FLOAT32).eps))
     return replace(subject(floats), precision=foreign.precision)
+
+
+def _rounds_to_single(foreign: _Foreign, given: dict[int, Tensor], outputs: dict[str, Tensor]) -> bool:
+    """Whether the outputs are float32 values in a wider type, as those of `float(loss)` may be."""
+    try:
+        nearby = foreign.forward({position: x * (1 + 1e-3 / np.pi) for position, x in given.items()})[0]
+        changed = np.concatenate([y.numpy()[y.numpy() != outputs[name].numpy()] for name, y in nearby.items()])
+    except Exception:  # That point is outside the domain.
+        return False
+    return bool(changed.size) and np.array_equal(changed, changed.astype(FLOAT32))
 
 
 def foreign_values(function: Callable[..., Any], inputs: Sequence[Any]) -> np.ndarray:
