@@ -1,8 +1,9 @@
 """A strict stand-in for CuPy 14.2 that computes with NumPy, for testing the "cuda" device without a GPU.
 
 It refuses what CuPy refuses, and is wrong where CuPy is wrong: bad indices wrap around, an assignment to repeated
-indices keeps the first value, and linear algebra gives NaN where NumPy raises. `CALLS` lists each use, so that a test
-can hold them against the real package. CUDA source runs on the CPU, through `cuda_host.harness`.
+indices keeps the first value, floats are divided by floor(x / y), `maximum.at` works in float32 and skips NaN, and
+linear algebra that fails raises only under `cupyx.errstate`. `CALLS` lists each use, so that a test can hold them
+against the real package. CUDA source runs on the CPU, through `cuda_host.harness`.
 """
 
 import contextlib
@@ -118,6 +119,10 @@ class ndarray:
     def get(self):
         return self._host.copy()
 
+    def __dlpack__(self, **options):
+        """CuPy would accept another current device, and order the consumer after that device's stream."""
+        return _to_host(self, "__dlpack__").__dlpack__(**options)
+
     def __getitem__(self, key):
         return _call("ndarray.__getitem__", lambda x, k: x[_wrapped_around(x, k)], (self, key), {})
 
@@ -128,11 +133,28 @@ class ndarray:
         return f"stand_in({self._host!r})"
 
 
+def _floor_divide(a, b):
+    return np.floor(a / b) if np.result_type(a, b).kind == "f" else np.floor_divide(a, b)
+
+
+def _remainder(a, b):
+    return a - _floor_divide(a, b) * b if np.result_type(a, b).kind == "f" else np.remainder(a, b)
+
+
+_OWN_UFUNCS = {"floor_divide": _floor_divide, "remainder": _remainder, "mod": _remainder}
+_OWN_OPERATORS = {
+    "__floordiv__": _floor_divide,
+    "__rfloordiv__": lambda b, a: _floor_divide(a, b),
+    "__mod__": _remainder,
+    "__rmod__": lambda b, a: _remainder(a, b),
+}
+
+
 def _operator(name):
     def operator(self, *others):
         if others and getattr(others[0], "__array_ufunc__", 0) is None and not isinstance(others[0], ndarray):
             return NotImplemented
-        return _call(f"ndarray.{name}", getattr(np.ndarray, name), (self, *others), {})
+        return _call(f"ndarray.{name}", _OWN_OPERATORS.get(name) or getattr(np.ndarray, name), (self, *others), {})
 
     return operator
 
@@ -164,7 +186,7 @@ class _Ufunc:
     def __call__(self, *arguments, **keywords):
         if "order" in keywords or any(type(argument) in (list, tuple) for argument in arguments):
             raise TypeError(f"{self._name}: Unsupported type or keyword")
-        return _call(self._name, self._ufunc, arguments, keywords)
+        return _call(self._name, _OWN_UFUNCS.get(self._name, self._ufunc), arguments, keywords)
 
     def __getattr__(self, method):
         if method not in ("reduce", "accumulate") or self._name not in ("add", "multiply"):
@@ -179,11 +201,22 @@ class _Ufunc:
         )
 
 
+@contextlib.contextmanager
+def _errstate(*, linalg):
+    outer, _current.linalg = getattr(_current, "linalg", "ignore"), linalg
+    try:
+        yield
+    finally:
+        _current.linalg = outer
+
+
 def _nan_on_failure(function):
     def lenient(*arrays, **keywords):
         try:
             return function(*arrays, **keywords)
         except np.linalg.LinAlgError:
+            if getattr(_current, "linalg", "ignore") == "raise":
+                raise
             return np.full_like(arrays[-1], np.nan)
 
     return lenient
@@ -219,8 +252,9 @@ def installed():
     module.cuda = types.SimpleNamespace(
         Device=Device, is_available=lambda: True, runtime=types.SimpleNamespace(getDeviceCount=lambda: 2)
     )
-    real, backends = sys.modules.get("cupy"), dict(LOADED)
-    sys.modules["cupy"] = module
+    modules = {"cupy": module, "cupyx": types.SimpleNamespace(errstate=_errstate)}
+    real, backends = {name: sys.modules[name] for name in modules if name in sys.modules}, dict(LOADED)
+    sys.modules.update(modules)
     for device in set(LOADED) - {"cpu"}:
         del LOADED[device]
     try:
@@ -228,6 +262,6 @@ def installed():
     finally:
         LOADED.clear()
         LOADED.update(backends)
-        del sys.modules["cupy"]
-        if real is not None:
-            sys.modules["cupy"] = real
+        for name in modules:
+            del sys.modules[name]
+        sys.modules.update(real)

@@ -25,7 +25,10 @@ def dlpack(self: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
         raise BufferError("DLPack export: a Tensor never shares its memory. Leave out copy=False")
     if self.requires_grad and current_mode().recording:
         raise BufferError("DLPack export would silently drop this tensor's gradient. Export its .detach()")
-    return get_backend(self.device).run(lambda xp: value.copy(order="C")).__dlpack__(**options)
+    # CuPy makes the consumer wait for the current device's stream, so the export too runs on the tensor's device.
+    capsules: list[Any] = []
+    get_backend(self.device).run(lambda xp: capsules.append(value.copy(order="C").__dlpack__(**options)))
+    return capsules[0]
 
 
 def dlpack_device(self: Tensor) -> tuple[int, int]:

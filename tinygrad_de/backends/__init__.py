@@ -4,9 +4,9 @@ import re
 
 from tinygrad_de.backends.base import Array, Backend
 from tinygrad_de.backends.cpu import NumPyBackend
-from tinygrad_de.backends.cuda import CuPyBackend
+from tinygrad_de.backends.cuda import CuPyBackend, linalg_errors
 
-__all__ = ["LOADED", "Array", "Backend", "device_of", "get_backend", "move"]
+__all__ = ["LOADED", "Array", "Backend", "device_of", "get_backend", "linalg_errors", "move"]
 
 LOADED: dict[str, Backend] = {"cpu": NumPyBackend()}
 

@@ -1,11 +1,21 @@
 """The CuPy backend."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from tinygrad_de.backends.base import Array, Backend
+
+
+def linalg_errors(xp: Any) -> AbstractContextManager[Any]:
+    """Make `xp.linalg` raise LinAlgError when it fails, as NumPy's does. CuPy's returns what it has got so far."""
+    if xp is np:
+        return nullcontext()
+    import cupyx
+
+    return cupyx.errstate(linalg="raise")  # type: ignore[no-any-return]
 
 
 class CuPyBackend(Backend):

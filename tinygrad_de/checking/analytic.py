@@ -23,7 +23,7 @@ class Analytic(NamedTuple):
     Attributes:
         grads: Flat, for each variable that the graph connects to an output.
         noise: The rounding error to expect in the sum: each value's own, times its gradient.
-        steepest: The largest gradient anywhere in the graph.
+        steepest: The largest gradient anywhere in the graph, and `steepest_inside` the largest but the outputs'.
     """
 
     run: Run
@@ -31,6 +31,7 @@ class Analytic(NamedTuple):
     grads: dict[Variable, np.ndarray]
     noise: float
     steepest: float
+    steepest_inside: float
 
     def of(self, variable: Variable) -> np.ndarray:
         return self.grads[variable] if variable in self.grads else np.zeros(variable.point.size)
@@ -53,10 +54,6 @@ def _finite(array: np.ndarray) -> np.ndarray:
     return np.asarray(np.abs(array[np.isfinite(array)]))
 
 
-def largest_finite(array: np.ndarray) -> float:
-    return float(_finite(array).max(initial=0))
-
-
 def _length(array: np.ndarray) -> float:
     """The Euclidean norm of the finite elements, also where their squares would overflow."""
     sizes = _finite(array)
@@ -73,8 +70,11 @@ def differentiate(subject: Subject, weights: np.ndarray) -> Analytic:
         max(float(np.finfo(x.dtype).eps), subject.precision) * _length(np.asarray(grad * on_host(x._value)))
         for x, grad in pairs
     ]
-    steepest = max((largest_finite(grad) for _, grad in pairs), default=0)
-    return Analytic(run, weights, grads, math.hypot(*errors, EPSILON * _length(weights * run.values())), steepest)
+    noise = math.hypot(*errors, EPSILON * _length(weights * run.values()))
+    sizes = {node: float(_finite(grad).max(initial=0)) for node, grad in by_node.items()}
+    inside = sizes.keys() - {y._node for y in run.outputs.values()}
+    steepest, steepest_inside = (max(map(sizes.__getitem__, nodes), default=0) for nodes in (sizes, inside))
+    return Analytic(run, weights, grads, noise, steepest, steepest_inside)
 
 
 def random_signed(generator: np.random.Generator, size: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_de.checking.analytic import graph_of, largest_finite, node_gradients
+from tinygrad_de.checking.analytic import graph_of, node_gradients
 from tinygrad_de.checking.comparison import Mismatch
 from tinygrad_de.checking.places import place_of
 from tinygrad_de.checking.provenance import Origin, Provenance, dependent_on
@@ -170,7 +170,11 @@ def blame(subject: Subject, mismatch: Mismatch) -> Blame:
         comparison = mismatch.comparison._replace(step=mismatch.comparison.step * factor)
         if (found := _blame(subject, mismatch._replace(comparison=comparison))) is not None:
             return found
-    return Blame(None, None, subject.run())
+    # Either the `if` holds at this point alone, or it turns too often for any step.
+    run, offset = subject.run(), comparison.step[0] * mismatch.line.vectors([0])
+    nodes, nearby = graph_of(run), (subject.moved(mismatch.line.variable, step * offset).run() for step in _STEPS)
+    turns = nodes and any(_outline(graph_of(other)) == _outline(nodes) for other in nearby)
+    return Blame(Culprit(nodes[-1], "blur", np.nan) if turns else None, None, run)
 
 
 def _blame(subject: Subject, mismatch: Mismatch) -> Blame | None:
@@ -227,8 +231,7 @@ def _choose(audits: dict[Node, _Audit], mismatch: Mismatch, subject: Subject, cr
     # The backward pass rounds too, which shows where huge gradients cancel.
     rounding = 16 * EPSILON * mismatch.analytic.steepest
     if subject.foreign:  # Its inner gradients are unknown, and may be far larger than those that it returns.
-        largest = max(map(largest_finite, mismatch.analytic.grads.values()), default=0)
-        rounding += max(16 * subject.precision, 1e-11) * largest
+        rounding += max(16 * subject.precision, 1e-11) * mismatch.analytic.steepest_inside
     if audits and (culprit is None or subject.foreign) and (crossed_stairs or abs(gap) < rounding * comparison.step[0]):
         return Culprit(next(reversed(audits)), "blur", gap)
     return culprit

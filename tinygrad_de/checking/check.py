@@ -13,8 +13,9 @@ from tinygrad_de.checking.comparison import Comparison, Mismatch, Verdict, compa
 from tinygrad_de.checking.probing import Lines, Prober, scales
 from tinygrad_de.checking.report import GradcheckError, Kink, Report, Row, line_index, mismatch_error
 from tinygrad_de.checking.routes import check_compiled, check_forward_mode
-from tinygrad_de.checking.subject import Subject, Variable, program_subject
+from tinygrad_de.checking.subject import Subject, Variable, node_subject, program_subject
 from tinygrad_de.checking.ties import tied_subjects
+from tinygrad_de.engine.graph import Node
 
 ELEMENT_BUDGET = 1.5e8
 """`method="auto"` goes element by element while their number times the cost of a call (see `Prober`) is below this."""
@@ -48,6 +49,7 @@ class Checker:
     generator: np.random.Generator
     budget: float = ELEMENT_BUDGET
     what: str = "gradient"
+    alone: bool = False
 
     def run(self, subject: Subject, order: int, forward: bool = False, compiled: bool = False) -> Report:
         """Return the report, or raise GradcheckError."""
@@ -199,7 +201,21 @@ class Checker:
         closed = subject.foreign or (culprit is not None and culprit.node.op.family == "attach")
         if closed and is_corner(prober, mismatch, self.generator):
             return Verdict.KINK
+        if culprit is not None and culprit.fault == "rule" and self._is_right_alone(culprit.node):
+            return Verdict.UNRESOLVED
         raise _Wrong(mismatch, found, self.what, note, subject.foreign)
+
+    def _is_right_alone(self, node: Node) -> bool:
+        """Whether a built-in rule passes on its own, where the steps suit the scale of its own inputs."""
+        if self.alone or node.op.family == "attach" or type(node.output) is tuple:
+            return False
+        try:
+            replace(self, alone=True).check(node_subject(node))
+        except _Wrong:
+            return False
+        except GradcheckError:  # Nothing can be told there either.
+            pass
+        return True
 
     def _check_nearby(self, subject: Subject, weights: np.ndarray, skipped: list[Lines]) -> int:
         """Check the skipped lines on both sides of the point, and count those that could be checked."""

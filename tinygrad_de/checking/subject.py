@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_de.backends import move
 from tinygrad_de.checking.sandbox import on_host, sandbox
 from tinygrad_de.engine.autodiff import gradients
+from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.graph import Leaf, Node, next_order
 from tinygrad_de.engine.tensor import Tensor, snapshot, wrap
@@ -117,11 +118,27 @@ class Subject:
         return Subject((*self.variables, *seeds), backward, self.modules)
 
 
+def _subject_at(node: Node, function: Callable[[list[Tensor]], Sequence[Tensor]]) -> Subject:
+    """A function of all of a node's inputs, at the values that they had. Those with a gradient are the variables."""
+    positions = [position for position, parent in enumerate(node.parents) if parent is not None and parent.tracked]
+
+    def call(tensors: list[Tensor]) -> dict[str, Tensor]:
+        given = dict(zip(positions, tensors))
+        outputs = function([given[i] if i in given else wrap(x) for i, x in enumerate(node.values)])
+        return {f"output[{position}]": y for position, y in enumerate(outputs) if is_float_array(y)}
+
+    return Subject(tuple(variable_of("input", f"args[{i}]", wrap(node.values[i])) for i in positions), call)
+
+
+def node_subject(node: Node) -> Subject:
+    """An operation with one result, on its own."""
+    return _subject_at(node, lambda inputs: [apply(node.op, *inputs, **node.attributes)])
+
+
 def program_subject(node: Node) -> Subject:
     """The inside of a node that holds a whole program: a checkpoint, a branch, or the first round of a loop."""
     program = node.attributes.get("branch") or node.attributes.get("body") or node.attributes["program"]
     first = len(node.values) - len(program.inputs)  # A branch's flag is no input of its program.
-    positions = [position for position, parent in enumerate(node.parents) if parent is not None and parent.tracked]
 
     def step_in_place(step: Symbol, inputs: Sequence[Tensor]) -> Tensor:
         result = apply_step(step, inputs)
@@ -129,13 +146,7 @@ def program_subject(node: Node) -> Subject:
             result._node.site = step.site
         return result
 
-    def call(tensors: list[Tensor]) -> dict[str, Tensor]:
-        given = dict(zip(positions, tensors))
-        inputs = [given[position] if position in given else wrap(x) for position, x in enumerate(node.values)]
-        outputs = replay(program, inputs[first:], step_in_place)
-        return {f"output[{position}]": y for position, y in enumerate(outputs) if is_float_array(y)}
-
-    return Subject(tuple(variable_of("input", f"args[{i}]", wrap(node.values[i])) for i in positions), call)
+    return _subject_at(node, lambda inputs: replay(program, inputs[first:], step_in_place))
 
 
 def variable_of(kind: str, name: str, x: Any, owners: Sequence[Tensor] = (), position: int | None = None) -> Variable:
