@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from tinygrad_de.backends import Array, device_of
+from tinygrad_de.backends import Array, device_of, linalg_errors
 from tinygrad_de.ops import blas
 from tinygrad_de.ops.primitive import Spec, define, like_first
 
@@ -16,11 +16,12 @@ _SINGULAR = "linalg: a matrix that must be inverted is singular"
 
 
 def _attempt(xp: Any, routine: Callable[..., Array], problem: str, *inputs: Array) -> Array:
-    """Where a matrix has no answer NumPy raises, but CuPy returns NaN. Here both raise."""
+    """Raise where a matrix has no answer, also if finite inputs only overflow."""
     if not inputs[-1].size:
         return inputs[-1]
     try:
-        result = routine(*inputs)
+        with linalg_errors(xp):
+            result = routine(*inputs)
         if xp.isfinite(result).all() or not all(xp.isfinite(x).all() for x in inputs):
             return result
     except LinAlgError:

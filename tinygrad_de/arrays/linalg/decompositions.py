@@ -15,7 +15,7 @@ from tinygrad_de.arrays.matrices import tril
 from tinygrad_de.arrays.operands import require, together
 from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.arrays.sorting import sort
-from tinygrad_de.backends import Array
+from tinygrad_de.backends import Array, linalg_errors
 from tinygrad_de.engine.dispatch import apply, pick, promote
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.modes import composite, current_mode, no_grad
@@ -58,7 +58,8 @@ def _lapack(name: str, shapes: Callable[..., list[Shape]], *own_rules: Any, join
         # On NaN or infinity LAPACK may raise, return numbers or never return. Here that matrix's results are NaN.
         finite = xp.isfinite(a).all((-2, -1))
         clean = bool(finite.all())
-        found = getattr(xp.linalg, name)(a if clean else xp.where(finite[..., None, None], a, 0), **options)
+        with linalg_errors(xp):
+            found = getattr(xp.linalg, name)(a if clean else xp.where(finite[..., None, None], a, 0), **options)
         parts = tuple(found) if isinstance(found, tuple) else (found,)
         if not clean:
             parts = tuple(xp.where(finite[(..., *[None] * (x.ndim - finite.ndim))], x, math.nan) for x in parts)
