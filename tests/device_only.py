@@ -1,4 +1,4 @@
-"""A pytest plugin for `make test-gpu`: keep only the tests that run on the device "cuda"."""
+"""A pytest plugin for `make test-gpu`: run only the tests that use the device "cuda", and print failures at once."""
 
 
 def _uses_the_device(item):
@@ -9,3 +9,19 @@ def _uses_the_device(item):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not _uses_the_device(item)])
     items[:] = filter(_uses_the_device, items)
+
+
+class _PromptFailures:
+    """Prints why a test failed at once, and not only in the summary: time on a GPU may run out before that."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            self.config.pluginmanager.get_plugin("terminalreporter").write_line(f"\n{report.longreprtext}")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_PromptFailures(config))

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tinygrad_de.backends import Array, device_of
-from tinygrad_de.compiler.executable import Executable, compile_program
 from tinygrad_de.engine.dispatch import apply, pick
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.ops import Primitive, Spec
 from tinygrad_de.programs.capture import Blank, capture_rule
 from tinygrad_de.programs.program import Program
+
+if TYPE_CHECKING:
+    from tinygrad_de.compiler.executable import Executable
 
 # An executable has its own working memory, so a thread takes it out of the list while it runs.
 _IDLE: weakref.WeakKeyDictionary[Program, list[Executable]] = weakref.WeakKeyDictionary()
@@ -29,6 +31,8 @@ def _kernel(xp: Any, *arrays: Array, body: Program) -> tuple[Array, ...]:
     try:
         executable = idle.pop()
     except IndexError:
+        from tinygrad_de.compiler.executable import compile_program  # Eager code need not load the compiler.
+
         executable = compile_program(body, {position: position for position in range(carried)})
     carry = [xp.array(array, x.dtype, order="C") for array, x in zip(arrays[:carried], body.inputs)]
     constants = [xp.asarray(array, x.dtype, order="C") for array, x in zip(arrays[carried:], body.inputs[carried:])]
