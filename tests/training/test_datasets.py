@@ -70,7 +70,7 @@ def test_examples_may_be_dicts_and_lists_and_may_share_one_buffer():
 
 def test_examples_of_different_shapes_need_a_collate_fn():
     ragged = Examples(lambda row: (np.ones(row), row))
-    with pytest.raises(ValueError, match=r"part 0 .*\(0,\), \(1,\).*collate_fn"):
+    with pytest.raises(ValueError, match=r"parts 0 .*\(0,\), \(1,\).*collate_fn"):
         list(td.DataLoader(ragged, 2))
     assert list(td.DataLoader(ragged, 10, collate_fn=len, num_workers=3)) == [10, 10, 2]
 

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.engine.modes import no_grad
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.nn.module import Module
+from tinygrad_de.native import native
+from tinygrad_de.nn.module import Module, Parameter
 from tinygrad_de.optim.groups import checked_number
 
 Average: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -27,6 +28,17 @@ def get_ema_avg_fn(decay: float = 0.999) -> Average:
 
 
 get_ema_multi_avg_fn = get_ema_avg_fn
+
+
+def _next_averages(rule: Average, seen: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """A value that has not moved stays exact, even if it is infinite, as a mask's are."""
+    return [
+        where((seen == 0) | (value == average), value, rule(average, value, seen.astype(average.dtype)))
+        for average, value in pairs
+    ]
+
+
+_next_averages_natively = native(exact=True)(_next_averages)
 
 
 class AveragedModel(Module):
@@ -72,26 +84,31 @@ class AveragedModel(Module):
 
     def update_parameters(self, model: Module) -> None:
         """Add the model's present weights to the average. It can be part of a jitted step."""
-        own, given = dict(self.module.named_parameters()), dict(model.named_parameters())
-        if {name: x.shape for name, x in own.items()} != {name: x.shape for name, x in given.items()}:
+        own, given = self.module.state_dict(keep_vars=True), model.state_dict(keep_vars=True)
+        if _shapes(own) != _shapes(given):
             raise ValueError(
                 f"AveragedModel.update_parameters: this {type(model).__name__} has other parameters than the averaged "
                 f"{type(self.module).__name__}. Pass the model that the average was built from"
             )
-        averaged: list[tuple[Tensor, Tensor]] = [(own[name], given[name]) for name in own]
-        copied: list[tuple[Tensor, Tensor]] = []
-        buffers = dict(model.named_buffers())
-        for name, buffer in self.module.named_buffers():
-            if name in buffers and buffers[name].shape == buffer.shape:  # Others are results that `forward` kept.
-                (averaged if self.use_buffers and buffer.dtype.kind == "f" else copied).append((buffer, buffers[name]))
+        averaged, copied = [], []
+        for name, tensor in own.items():
+            if isinstance(tensor, Parameter) or (self.use_buffers and tensor.dtype.kind == "f" and name in given):
+                averaged.append((tensor, given[name]))
+            elif name in given and given[name].shape == tensor.shape:  # Others are results that `forward` kept.
+                copied.append((tensor, given[name]))
         with no_grad():
-            for average, tensor in averaged:
-                value, count = tensor.to(average.device), self.n_averaged.astype(average.dtype)
-                # A value that has not moved stays exact, even if it is infinite, as a mask's are.
-                average.assign(where((count == 0) | (value == average), value, self.avg_fn(average, value, count)))
+            pairs = [(average, tensor.to(average.device)) for average, tensor in averaged]
+            built_in = getattr(self.avg_fn, "__module__", None) == __name__  # Only these are known to be pure.
+            following = (_next_averages_natively if built_in else _next_averages)(self.avg_fn, self.n_averaged, pairs)
+            for (average, _), value in zip(pairs, following):
+                average.assign(value)
             for buffer, value in copied:
                 buffer.assign(value)
             self.n_averaged.assign(self.n_averaged + 1)
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in tensors.items() if isinstance(tensor, Parameter)}
 
 
 def update_bn(loader: Iterable[Any], model: Module) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tinygrad_de.arrays import random
 from tinygrad_de.arrays.arguments import as_count
-from tinygrad_de.programs.trees import flatten, unflatten
+from tinygrad_de.programs.trees import flatten
 from tinygrad_de.training.data import equal_rows, is_table, to_array
 from tinygrad_de.training.prefetching import END, prefetched
 
@@ -19,6 +19,7 @@ Data: TypeAlias = Any
 """A `DataLoader`, or what one takes: arrays such as `(x, y)`, a dataset of such examples, or an iterable of batches."""
 
 DEFAULT_BATCH_SIZE = 32
+_IMMUTABLE = (int, float, np.generic, str, type(None))
 
 
 class DataLoader:
@@ -155,17 +156,7 @@ class DataLoader:
     def _collated(self, examples: Iterable[Any]) -> Any:
         if self.collate_fn is not None:
             return self.collate_fn(list(examples))
-        leaves, structures = zip(*[flatten(_own_arrays(example)) for example in examples])
-        if len(set(structures)) > 1:
-            raise ValueError("DataLoader: the examples differ in their parts or keys. Give each the same, in one order")
-        columns = list(zip(*leaves))
-        for position, column in enumerate(columns):
-            if len(shapes := {np.shape(array) for array in column}) > 1:
-                raise ValueError(
-                    f"DataLoader: part {position} of the examples has shapes {sorted(shapes)[:4]}, which do not stack. "
-                    "Pad them to one shape, or pass collate_fn"
-                )
-        return unflatten(structures[0], map(np.array, columns))
+        return _stacked(list(map(_own_arrays, examples)), "the examples")
 
     def __repr__(self) -> str:
         held = type(self.dataset).__name__ if self.examples is None else f"{self.examples} examples"
@@ -177,18 +168,43 @@ def _own_arrays(item: Any) -> Any:
 
     Inside it, a list of numbers is one array.
     """
+    kind = type(item)
+    if kind is np.ndarray:  # These two come first for speed: they are nearly all that a dataset gives.
+        return item.copy()
+    if kind is tuple:
+        return tuple([part if isinstance(part, _IMMUTABLE) else _own_part(part) for part in item])
     if isinstance(item, Mapping):
         return {key: _own_part(part) for key, part in item.items()}
     if isinstance(item, tuple | list):
         parts = [_own_part(part) for part in item]
-        return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
-    return item if item is None or isinstance(item, int | float | str) else np.array(to_array(item))
+        return kind(*parts) if hasattr(item, "_fields") else tuple(parts)
+    return item if isinstance(item, _IMMUTABLE) else np.array(to_array(item))
 
 
 def _own_part(part: Any) -> Any:
     if isinstance(part, list) and all(np.isscalar(leaf) for leaf in flatten(part)[0]):
         return np.array(part)
     return _own_arrays(part)
+
+
+def _stacked(examples: Sequence[Any], what: str) -> Any:
+    """Examples in equal tuples and dicts, as one such of arrays."""
+    first = examples[0]
+    if isinstance(first, tuple | dict):
+        outline: Callable[[Any], object] = len if isinstance(first, tuple) else frozenset
+        if len(set(map(type, examples))) > 1 or len(set(map(outline, examples))) > 1:
+            raise ValueError(f"DataLoader: {what} differ in their parts or keys. Give each the same")
+        if isinstance(first, dict):
+            return {key: _stacked([example[key] for example in examples], f"the parts {key!r}") for key in first}
+        parts = [_stacked(column, f"the parts {number}") for number, column in enumerate(zip(*examples))]
+        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+    try:
+        return np.array(examples)
+    except ValueError:
+        raise ValueError(
+            f"DataLoader: {what} have shapes {sorted(set(map(np.shape, examples)))[:4]}, which do not stack. "
+            "Pad them to one shape, or pass collate_fn"
+        ) from None
 
 
 def _kind(data: Data, grouped: bool, collated: bool) -> str:
