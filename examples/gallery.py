@@ -27,6 +27,13 @@ def backward_pass():
     return td.draw(neuron_loss(), backward=True)
 
 
+def chain_rule():
+    def loss(a, b):
+        return td.tanh(a * b) - a
+
+    return td.draw(loss, 0.5, 2.0, derivatives=True)
+
+
 def net5():
     model = td.models.lecun_net(5)
     images, labels = td.uniform(-1, 1, (8, 1, 16, 16)), td.randint(10, size=8)
@@ -100,6 +107,64 @@ def transformer_block():
     return td.draw(TransformerBlock(64), td.randn(2, 10, 64))
 
 
+class UNet(nn.Module):
+    def __init__(self):
+        def block(inputs, outputs):
+            return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU())
+
+        self.down, self.middle = [block(1, 8), block(8, 16), block(16, 32)], block(32, 32)
+        self.up, self.head = [block(64, 16), block(32, 8), block(16, 8)], nn.Conv2d(8, 2, 1)
+
+    def forward(self, image):
+        x, skips = image, []
+        for block in self.down:
+            skips.append(block(x))
+            x = F.max_pool2d(skips[-1], 2)
+        x = self.middle(x)
+        for block in self.up:
+            x = block(td.concatenate([skips.pop(), F.interpolate(x, scale_factor=2)], axis=1))
+        return self.head(x)
+
+
+def u_net():
+    return td.draw(UNet(), td.randn(1, 1, 32, 32), depth=1, parameters=False)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        self.first, self.second = nn.Conv2d(inputs, outputs, 3, stride, 1), nn.Conv2d(outputs, outputs, 3, 1, 1)
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return F.relu(self.second(F.relu(self.first(x))) + self.shortcut(x))
+
+
+def slide():
+    blocks = [Residual(8, 8, 1), Residual(8, 16, 2), Residual(16, 16, 1), Residual(16, 32, 2)]
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    return td.draw(model, td.randn(1, 3, 34, 34), fit="slide", parameters=False, title="A residual network")
+
+
+def gan_step():
+    generator = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
+    critic = nn.Sequential(nn.Linear(2, 32), nn.LeakyReLU(0.2), nn.Linear(32, 1))
+    optimizers = optim.Adam(critic.parameters()), optim.Adam(generator.parameters())
+
+    def descend(loss, optimizer):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    def step(real):
+        fake = generator(td.randn(16, 8))
+        critic_loss = descend(F.softplus(critic(fake.detach()) - critic(real)).mean(), optimizers[0])
+        generator_loss = descend(F.softplus(-critic(fake)).mean(), optimizers[1])
+        return {"critic_loss": critic_loss, "generator_loss": generator_loss}
+
+    return td.draw(step, td.randn(16, 2), depth=0, parameters=False, fit=(8, 6))
+
+
 def vanishing_gradients():
     layers = [nn.Linear(4, 4) for _ in range(5)]
     for layer in layers:
@@ -158,13 +223,32 @@ def shared_weights():
     return td.draw_network(model, np.zeros((1, 1, 8), np.float32))
 
 
+def weights_and_activations():
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 2))
+    return td.draw_network(model, td.Tensor([[1.0, -2.0, 0.5]]), weights=True, activations=True)
+
+
+class WideWithSkip(nn.Module):
+    def __init__(self):
+        self.first, self.second, self.last = nn.Linear(784, 128), nn.Linear(128, 128), nn.Linear(128, 10)
+
+    def forward(self, pixels):
+        hidden = F.relu(self.first(pixels))
+        return self.last(hidden + F.relu(self.second(hidden)))
+
+
+def wide_network():
+    return td.draw_network(WideWithSkip(), td.zeros((1, 784)))
+
+
 def net5_units():
     return td.draw_network(td.models.lecun_net(5), td.zeros((1, 1, 16, 16)))
 
 
 PICTURES = [
-    scalar_expression, backward_pass, net5, tied_autoencoder, lstm, transformer_block, vanishing_gradients,
-    compiled_step, wrong_rule, dropout_network, shared_weights, net5_units,
+    scalar_expression, backward_pass, chain_rule, net5, tied_autoencoder, lstm, transformer_block, u_net, slide,
+    gan_step, vanishing_gradients, compiled_step, wrong_rule, dropout_network, shared_weights, weights_and_activations,
+    wide_network, net5_units,
 ]  # fmt: skip
 
 
@@ -172,7 +256,7 @@ def main(arguments=None):
     by_name = {picture.__name__: picture for picture in PICTURES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("output/gallery"))
-    parser.add_argument("--format", choices=["svg", "png", "pdf", "dot", "txt"], default="png")
+    parser.add_argument("--format", choices=["html", "svg", "png", "pdf", "dot", "txt"], default="png")
     parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
     options = parser.parse_args(arguments)
     for name in options.only:

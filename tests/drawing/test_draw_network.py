@@ -1,3 +1,4 @@
+import re
 from collections import defaultdict
 from xml.etree import ElementTree
 
@@ -128,8 +129,8 @@ def test_large_layers_show_a_few_receptive_fields_unless_asked():
 
 
 def test_what_cannot_be_drawn_is_refused():
-    with pytest.raises(ValueError, match=r"more than 2,000 units.*td\.draw"):
-        td.draw_network(nn.Linear(3, 3000), td.zeros((1, 3)))
+    with pytest.raises(ValueError, match=r"more than 100,000 units.*td\.draw"):
+        td.draw_network(nn.Linear(3, 100_000), td.zeros((1, 3)))
     with pytest.raises(TypeError, match="Module"):
         td.draw_network(td.zeros(3))
 
@@ -138,3 +139,66 @@ def test_a_recurrent_layer_is_unrolled_with_shared_weights():
     layers = find_network(nn.RNN(2, 2), (td.zeros((3, 5, 2)),), batch_axis=1).layers
     assert layers[0].units.size == 6
     assert len({weight for layer in layers for weight in layer.links[:, 2]} - {0}) == 8
+
+
+def size_of(drawing):
+    root = ElementTree.fromstring(drawing.render("svg"))
+    return [float(root.get(side).removesuffix("pt")) for side in ("width", "height")]
+
+
+def test_a_wide_layer_shows_its_ends_and_says_how_many_units_it_has():
+    drawing = td.draw_network(nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)), td.zeros((1, 784)))
+    width, height = size_of(drawing)
+    assert 0.5 < width / height < 2
+    assert "784 units, 11 shown" in drawing.source
+    assert drawing.source.count("->") == 11 * 11 + 11 * 10
+    assert "128 units, 100,352 links" in str(drawing)
+
+
+def test_no_link_runs_through_a_unit():
+    model = Own((6, 6), lambda x, w: x + td.tanh(td.tanh(x @ w) @ w + x) @ w)
+    source = td.draw_network(model, td.ones((1, 6))).source
+    centres = np.array([complex(*map(float, xy)) for xy in re.findall(r'\tu\d+ \[.*pos="(\S+),(\S+)"', source)])
+    t = np.linspace(0, 1, 60)[:, None]
+    bernstein = np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3])
+    curves = re.findall(r'->.*pos="(.*?)"', source)
+    assert len(centres) == 36
+    assert sum(len(curve.split()) > 4 for curve in curves) == 12
+    for curve in curves:
+        points = np.array([complex(*map(float, point.split(","))) for point in curve.split()])
+        for start in range(0, len(points) - 1, 3):
+            assert abs((bernstein @ points[start : start + 4])[:, None] - centres).min() > 11  # A unit's radius.
+
+
+def test_a_locally_connected_net_shows_fields_and_not_every_link():
+    drawing = td.draw_network(td.models.lecun_net(3), td.zeros((1, 1, 16, 16)))
+    assert drawing.source.count("shape=box") == 4
+    assert drawing.source.count("->") == 2 * 2 + 2 * 2 + 4 * 10  # Two for each field, and one for each row.
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, w: x @ -w, lambda x, w: (x[:, :, None] * -w).sum(axis=1)], ids=["product", "sum"]
+)
+def test_weights_show_by_width_and_sign_and_activations_by_fill(function):
+    model = nn.Sequential(Own((2, 2), function), nn.Tanh())
+    model[0].weight.assign([[-2.0, 1.0], [-0.5, 0.0]])
+    x = td.Tensor([[1.0, -1.0], [7.0, 7.0]])
+    network = find_network(model, (x,))
+    assert network.layers[1].strengths.tolist() == [2, -1, 0.5, 0]
+    np.testing.assert_allclose(network.activations[1:], [1, -1, np.tanh(1.5), np.tanh(-1)], rtol=1e-6)
+    drawing = td.draw_network(model, x, weights=True, activations=True, title="A <net>")
+    edges, nodes = painted(drawing, "edge"), painted(drawing, "node")
+    widths = [float(edges[name].get("stroke-width", 1)) for name in ("u1->u3", "u1->u4", "u2->u3", "u2->u4")]
+    assert widths == sorted(widths, reverse=True)
+    assert [name for name, look in edges.items() if "stroke-dasharray" in look] == ["u1->u4"]
+    assert nodes["u1"]["fill"] == nodes["u3"]["fill"] != nodes["u2"]["fill"]
+    assert "A &lt;net&gt;" in drawing.render("svg").decode()
+
+
+def test_keywords_reach_the_model():
+    class Masked(nn.Module):
+        def forward(self, x, mask):
+            return (x * mask).sum(axis=1)
+
+    text = str(td.draw_network(Masked(), td.ones((1, 3)), mask=td.Tensor([1.0, 0.0, 1.0])))
+    assert text.splitlines() == ["input: 3 units, dropped [1]", "sum: 1 unit, 2 links, 0 weights"]

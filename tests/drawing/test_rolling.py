@@ -4,6 +4,7 @@ import re
 import pytest
 
 import tinygrad_de as td
+import tinygrad_de.nn.functional as F
 from tinygrad_de import nn
 
 
@@ -105,3 +106,111 @@ def test_without_rolling_a_shared_weight_is_drawn_beside_each_use():
     for _ in range(20):
         h = td.tanh(h @ weight)
     assert td.draw(h, roll=False).source.count("<b>W</b>") == 20
+
+
+def test_a_step_that_reaches_two_steps_back_says_so():
+    def fibonacci(a, b):
+        h = [a, b]
+        for _ in range(20):
+            h.append(td.tanh(h[-1] + h[-2]))
+        return h[-1]
+
+    drawing = td.draw(fibonacci, td.ones(2), td.zeros(2))
+    assert calls(drawing)[2:4] == ["repeated 20 times", "  %1 = add(b, a, b, previous %2, %2 {2 steps back})"]
+    assert "2 steps back" in drawing.render("svg").decode()
+
+
+@pytest.mark.parametrize("lag", [5, 9])
+def test_steps_that_reach_far_back_are_not_taken_for_a_plain_chain(lag):
+    h = [td.Tensor(float(start), requires_grad=True) for start in range(lag)]
+    for _ in range(4 * lag):
+        h.append(td.tanh(h[-1] + h[-lag]))
+    text = str(td.draw(h[-1]))
+    assert f"repeated {4 * lag} times" not in text
+
+
+def stack_of(make):
+    return nn.Sequential(*[layer for step in range(70) for layer in (make(step), nn.Tanh())])
+
+
+def frozen_in_turn(step):
+    return nn.Linear(8, 8).requires_grad_(step % 7 not in (0, 1, 3))
+
+
+WEIGHT = td.Tensor([[[0.1, 0.2, 0.3]]], requires_grad=True)
+DIFFERING = {
+    "dilation": lambda step: nn.Conv1d(1, 1, 3, padding=step + 1, dilation=step + 1),
+    "axis": lambda step: nn.Softmax(int(step % 7 in (0, 1, 3)) + 1),
+    "rate": lambda step: nn.Dropout(0.01 * (step + 1)),
+    "frozen": frozen_in_turn,
+}
+
+
+@pytest.mark.parametrize("case", DIFFERING)
+@pytest.mark.parametrize("from_tensor", [False, True])
+def test_layers_that_differ_in_a_setting_are_not_one_step(case, from_tensor):
+    model, x = stack_of(DIFFERING[case]), td.ones((2, 1, 8), requires_grad=True)
+    text = str(td.draw(model(x)) if from_tensor else td.draw(model, x))
+    # Those that differ in a pattern of seven may repeat as that.
+    assert set(re.findall(r"repeated (\d+) times|sizes differ", text)) <= {"9", "10"}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, t: F.conv1d(x, WEIGHT, padding=t + 1, dilation=t + 1),
+        lambda x, t: F.softmax(x, axis=int(t in (0, 1, 4, 6, 7)) + 1),
+        lambda x, t: F.dropout(x, 0.05 * (t + 1)),
+        lambda x, t: x * [3.0, 1.0, 4.0, 1.5, 9.0, 2.0, 6.0, 5.0, 8.0, 0.5][t],
+        lambda x, t: x - x.mean(axis=int(t in (0, 1, 4, 6, 7)) + 1, keepdims=True),
+    ],
+    ids=["dilation", "axis", "rate", "factor", "reduction"],
+)
+def test_calls_that_differ_in_a_setting_are_not_one_step(step):
+    def function(x):
+        for t in range(10):
+            x = td.tanh(step(x, t))
+        return x
+
+    x = td.ones((4, 1, 64), requires_grad=True)
+    assert "repeated" not in str(td.draw(function, x))
+    assert "repeated" not in str(td.draw(function(x)))
+
+
+def test_an_edge_out_of_a_loop_says_which_steps_it_takes():
+    def function(x):
+        states = []
+        for _ in range(10):
+            states.append(x := td.tanh(x * x))
+        return td.stack(states), states[-1] - states[2]
+
+    lines = calls(td.draw(function, td.ones(2)))
+    assert lines[2] == "  %1 = multiply(x, x, previous %2, previous %2)"
+    assert lines[-2:] == ["%3 = stack(%2 {all steps})", "%4 = subtract(%2, %2 {step 3})"]
+
+
+def test_a_loop_that_reads_an_earlier_one_backwards_says_so():
+    def function(x):
+        states = [x := td.sin(td.cos(x)) for _ in range(10)]
+        for state in reversed(states):
+            x = td.tanh(x - state)
+        return x
+
+    assert "{all steps, reversed}" in str(td.draw(function, td.ones(2)))
+
+
+def test_the_rows_that_a_loop_reads_show_as_a_range():
+    def function(sequence):
+        h = sequence[0]
+        for t in range(1, 30):
+            h = td.tanh(h + sequence[t])
+        return h
+
+    assert "[1], [2] … [29]" in str(td.draw(function, td.ones((30, 2))))
+
+
+def test_many_layers_of_differing_widths_show_the_range_of_their_sizes():
+    model = nn.Sequential(*[layer for n in range(2, 102) for layer in (nn.Linear(n, n + 1), nn.ReLU())])
+    text = str(td.draw(model, td.ones((1, 2))))
+    assert "100 steps, sizes differ" in text
+    assert "(3…102, 2…101)" in text

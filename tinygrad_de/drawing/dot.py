@@ -100,7 +100,7 @@ def to_figure(diagram: Diagram, direction: str | None, legend: bool, title: str,
         graph.edge(tail, head, **look)
     entries = _legend(diagram) if legend else []
     is_wide = direction == "right" or u is not None or page is not None or len(ranks) > _LONG_PICTURE
-    key = style.legend(entries, 4 if is_wide else 2, diagram.remarks) if legend else ""
+    key = style.legend(entries, (5 if len(entries) == 5 else 4) if is_wide else 2, diagram.remarks) if legend else ""
     caption = style.caption(title)
     if labels := [cell(label[1:-1]) for label in (caption, key) if label]:
         graph.attr(label=f"<{table(labels)}>", labelloc="b")

@@ -101,7 +101,7 @@ def _join_rearrangements(diagram: Diagram) -> None:
             _compose_slices(source, vertex)
         elif is_plain and _rearranges(source) and len(users[source]) == 1:
             vertex.title = ", ".join(dict.fromkeys([*source.title.split(", "), vertex.title]))
-            vertex.settings = " ".join(filter(None, (source.settings, vertex.settings)))
+            vertex.settings = ", ".join(filter(None, (source.settings, vertex.settings)))
             vertex.key, vertex.varying = (source.key, vertex.key), source.varying + vertex.varying
             vertex.edges = source.edges + vertex.edges[1:]
     diagram.prune()
@@ -176,9 +176,9 @@ def _close(group: Group, members: list[Vertex], users: dict[Vertex, list[Vertex]
                 edges.append(edge)
             elif not source.shape:  # Constants that only this box uses are its own, such as an epsilon or a mask.
                 closed.varying += source.varying
-            elif not all(user in places for user in users[source]):
+            elif not all(user in places or user.is_update for user in users[source]):
                 edges.append(edge)
-            elif _is_data(source, vertex):
+            elif _is_data(source, vertex, group):
                 data[source] = None
     slots = _slots(group, members, [edge.source for edge in edges])
     closed.edges = [Edge(edge.source, slots.get(edge.source, ""), edge.lag, edge.note) for edge in edges]
@@ -229,7 +229,8 @@ def _slots(group: Group, members: list[Vertex], sources: list[Vertex]) -> dict[V
 def _settings(group: Group, members: list[Vertex]) -> str:
     """A tensor's graph does not know how a function was called, so its settings are read off its steps."""
     if group.kind == "module":
-        return members[0].settings if len(members) == 1 and not group.title.endswith(" backward") else ""
+        is_own = not type(group.subject).__module__.startswith("tinygrad_de.")
+        return members[0].settings if is_own and len(members) == 1 else ""
     if group.kind != "composite" or group.operands:
         return ""
     if group.title.startswith("dropout"):
@@ -238,14 +239,18 @@ def _settings(group: Group, members: list[Vertex]) -> str:
         return f"p={1 - 1 / scale:.3g}" if scale > 1 else ""
     for start in ("window=", "axis="):
         if found := {vertex.settings for vertex in members if vertex.settings.startswith(start)}:
-            return found.pop() if len(found) == 1 and not group.title.endswith((" backward", "_loss")) else ""
+            return (
+                found.pop() if len(found) == 1 and not group.title.endswith((" backward", "_loss", "entropy")) else ""
+            )
     return ""
 
 
-def _is_data(constant: Vertex, user: Vertex) -> bool:
+def _is_data(constant: Vertex, user: Vertex, group: Group) -> bool:
     """Whether an unnamed constant is more likely the user's data than the box's own."""
     if user.title == NATIVE:
         return constant is user.inputs[0]
+    if group.kind == "composite" and group.operands:
+        return constant.serial in group.operands or user.title in ("matmul", "contract")
     looks_up = user.title == "gather" and user.inputs[0].is_leaf
     return user.title in ("matmul", "contract") or (not constant.title and (looks_up or not user.tracked))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -88,6 +89,10 @@ class Arrow:
     label: complex | None = None
     numeral: complex | None = None
 
+    def label_size(self) -> complex:
+        """About right: Graphviz does not tell it."""
+        return complex(5 * len(re.sub("<[^<>]*>", "", self.look["label"][1:-1])), 12)
+
     def points(self) -> Iterator[complex]:
         """Points along it, a few points of type apart."""
         for cubic in cubics([*self.curve, self.curve[-1], self.tip, self.tip]):
@@ -119,7 +124,14 @@ class Geometry:
 
     def extent(self) -> Rectangle:
         areas = [node.area for node in self.nodes.values()] + [box.area for box in self.boxes]
-        points = [point for arrow in self.arrows for point in (*arrow.curve, arrow.label or arrow.tip)]
+        curves = [cubic for arrow in self.arrows for cubic in cubics(arrow.curve)]
+        points = [point_at(cubic, step / 6) for cubic in curves for step in range(7)]
+        points += [
+            corner
+            for arrow in self.arrows
+            if arrow.label is not None
+            for corner in Rectangle.at(arrow.label, self.turned(arrow.label_size())).corners
+        ]
         return Rectangle.around(*points, *[corner for area in areas for corner in area.corners])
 
     def move(self, function: Callable[[complex], complex]) -> None:
@@ -173,7 +185,8 @@ class Geometry:
         start, tip = a.centre + side * a.size.real / 2, b.centre - side * b.size.real / 2
         end = tip - side * 7
         reach = (end.real - start.real) / 2
-        return Arrow(tail, head, [start, start + reach, end - reach, end], tip, look, (start + end) / 2 - 8j)
+        label = (start + end) / 2 - 8j if "label" in look else None
+        return Arrow(tail, head, [start, start + reach, end - reach, end], tip, look, label)
 
     def source(self, **attributes: str) -> str:
         def point(place: complex) -> str:

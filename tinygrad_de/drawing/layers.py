@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from tinygrad_de.drawing.diagram import Group
-from tinygrad_de.ops import Shape
 
-MAX_UNITS, MAX_LINKS = 2000, 200_000
+MAX_UNITS, MAX_LINKS = 100_000, 5_000_000
 
 
 @dataclass(eq=False)
@@ -21,6 +19,7 @@ class Layer:
     Attributes:
         units: Their numbers, in the shape that they have in one example.
         links: Rows of source unit, target unit and weight, for the links into this layer. Weight 0 is none.
+        strengths: For each link the value of its weight, or NaN.
         functions: What is applied to each unit afterwards.
         summarizes: The layers that this one is a statistic of, such as their mean.
     """
@@ -28,6 +27,7 @@ class Layer:
     title: str
     units: np.ndarray
     links: np.ndarray
+    strengths: np.ndarray
     sources: set[Layer]
     group: Group | None = None
     functions: list[str] = field(default_factory=list)
@@ -35,10 +35,11 @@ class Layer:
 
 
 class Network(NamedTuple):
-    """Layers in the order of computation, and the units that were dropped, which have no links."""
+    """Layers in the order of computation, the units that were dropped, which have no links, and each unit's value."""
 
     layers: list[Layer]
     dropped: set[int]
+    activations: np.ndarray
 
 
 class Flow(NamedTuple):
@@ -63,13 +64,14 @@ class Ledger:
 
     Attributes:
         layer_of: For each unit the position of its layer.
+        activations: For each unit its latest value, and `weight_values` the same for each weight.
         masked: The units that a mask has removed somewhere.
         views: The shape that a layer's units have when the call that made it ends.
     """
 
     def __init__(self) -> None:
         self.layers: list[Layer] = []
-        self.layer_of, self.weight_count = np.full(1, -1), 0
+        self.layer_of, self.activations, self.weight_values = np.full(1, -1), np.zeros(1), np.full(1, np.nan)
         self.masked: set[int] = set()
         self.views: dict[Layer, np.ndarray] = {}
 
@@ -82,23 +84,24 @@ class Ledger:
             needed |= layer.sources if layer in needed else set()
         layers = [layer for layer in self.layers if layer in needed]
         used = np.concatenate([x.links[:, 0] for x in layers] + [x.ravel() for x in results if x is not None])
-        dropped = self.masked.difference(used.tolist())
+        dropped = self.masked.difference(np.flatnonzero(np.bincount(used[used > 0])).tolist())
         for layer in layers:
             if layer in self.views and np.isin(used[np.isin(used, layer.units) & (used > 0)], self.views[layer]).all():
                 layer.units = self.views[layer]
             targets = layer.links[:, 1]
-            layer.links = layer.links[np.isin(targets, layer.units) & ~np.isin(targets, list(dropped))]
-        return Network(layers, dropped & {unit for layer in layers for unit in layer.units.ravel().tolist()})
+            kept = np.isin(targets, layer.units) & ~np.isin(targets, list(dropped))
+            layer.links, layer.strengths = layer.links[kept], layer.strengths[kept]
+        dropped &= {unit for layer in layers for unit in layer.units.ravel().tolist()}
+        return Network(layers, dropped, self.activations)
 
     def layers_of(self, units: np.ndarray) -> set[Layer]:
-        return {self.layers[index] for index in np.unique(self.layer_of[np.abs(units[units != 0])])}
+        return {self.layers[index] for index in np.flatnonzero(np.bincount(self.layer_of[np.abs(units[units != 0])]))}
 
-    def new_weights(self, shape: Shape) -> Flow:
-        size = math.prod(shape)
-        if size > MAX_LINKS:
+    def new_weights(self, values: np.ndarray) -> Flow:
+        if values.size > MAX_LINKS:
             raise too_large("weights in one tensor", MAX_LINKS)
-        self.weight_count += size
-        return Flow(weights=np.arange(self.weight_count - size + 1, self.weight_count + 1).reshape(shape))
+        first, self.weight_values = len(self.weight_values), np.append(self.weight_values, values)
+        return Flow(weights=np.arange(first, len(self.weight_values)).reshape(values.shape))
 
     def new_layer(self, title: str, group: Group | None, present: np.ndarray, links: np.ndarray) -> Flow:
         """New units where `present`. The targets in `links` are flat positions in that array."""
@@ -114,7 +117,11 @@ class Ledger:
             links = links[(links[:, 0] > 0) & (links[:, 2] >= 0)]
             links[:, 1] = units.ravel()[links[:, 1]]
             self.layer_of = np.append(self.layer_of, [len(self.layers)] * count)
-            self.layers.append(Layer(title, one_example(units), np.unique(links, axis=0), sources, group))
+            self.activations = np.append(self.activations, np.zeros(count))
+            sizes = first, first + count, len(self.weight_values)
+            keys = np.sort(np.ravel_multi_index(tuple(links.T), sizes))  # Far faster than sorting rows.
+            links = np.stack(np.unravel_index(keys[np.diff(keys, prepend=-1) != 0], sizes), axis=1)
+            self.layers.append(Layer(title, one_example(units), links, self.weight_values[links[:, 2]], sources, group))
         return Flow(units)
 
 

@@ -16,6 +16,8 @@ from tinygrad_de.programs.trees import flatten
 
 _DEEPEST, _MOST_ITEMS = 2, 2000
 """How far a variable is searched."""
+_CALLERS = 2
+"""The call may stand in a comprehension or a small helper, whose own caller has the variables."""
 
 
 class Path(NamedTuple):
@@ -55,8 +57,10 @@ def variables(function: Any = None, arguments: Mapping[str, Any] | None = None) 
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("tinygrad_de."):
         frame = frame.f_back
-    if frame is not None:
-        spaces += [frame.f_locals, frame.f_globals]
+    for _ in range(_CALLERS):
+        if frame is not None:
+            spaces += [frame.f_locals, frame.f_globals]
+            frame = frame.f_back
     found: dict[str, Any] = {}
     for space in spaces:
         for name, value in list(space.items()):

@@ -40,7 +40,7 @@ from tinygrad_de.drawing.teaching import MOST_ELEMENTS, can_teach, teach
 
 _SCRIPTS = ("graph.js", "layout.js", "scene.js", "camera.js", "details.js", "lesson.js", "main.js")
 _MOST_IN_A_BOX, _MOST_PARTS = 30, 15
-_MOST_VERTICES = 30_000
+_MOST_VERTICES = 12_000
 """In a larger graph, one step stands for all those of a loop."""
 
 
@@ -66,7 +66,7 @@ def picture_page(svg: bytes, title: str, text: str) -> str:
 def graph_page(whole: Diagram, options: Options) -> str:
     diagram = whole.copy()
     lesson = None if options.backward or not options.parameters else _lesson(diagram)
-    troubles = _first_trouble(diagram)
+    _mark_first_trouble(diagram)
     if not options.parameters:
         hide_parameters(diagram)
     if lesson is None:
@@ -113,7 +113,6 @@ def graph_page(whole: Diagram, options: Options) -> str:
             [printable(f"{os.path.basename(file)}:{line}"), printable(linecache.getline(file, line).strip())]
             for file, line in sites
         ],
-        "trouble": next(({"node": numbers[x], "what": what} for x, what in troubles if x in numbers), None),
         "lesson": lesson and [term | {"node": numbers[term["node"]]} for term in lesson],
     }
     return _page(data["title"], data)  # type: ignore[arg-type]
@@ -153,6 +152,8 @@ def _statistics(values: Any) -> list[str] | None:
 def _describe(vertex: Vertex) -> dict[str, Any]:
     size, gradient = math.prod(vertex.shape or ()), vertex.gradient
     notes = [*vertex.notes, vertex.origin, "frozen" if vertex.role == "parameter" and not vertex.tracked else ""]
+    if vertex.facts.values is not None and any(box.kind == "repeat" for box in path_of(vertex.group)):
+        notes.append(f"the numbers are those of the {'marked' if vertex.mark else 'first'} step")
     return {
         "id": vertex.serial,
         "kind": "number" if vertex.is_number and vertex.value else vertex.role,
@@ -173,18 +174,24 @@ def _describe(vertex: Vertex) -> dict[str, Any]:
     }
 
 
-def _first_trouble(diagram: Diagram) -> list[tuple[Vertex, str]]:
-    """Where NaN appears, in the order of the forward and then the backward pass. Failing that, where infinity does.
+def _mark_first_trouble(diagram: Diagram) -> None:
+    """Mark where NaN first appears, in the forward and then the backward pass. Failing that, where infinity does.
 
     Infinities that never reach a result or a gradient, as those of an attention mask, are no trouble.
     """
     forward = [(vertex, "", vertex.facts.values) for vertex in diagram.vertices]
     backward = [(vertex, " in a gradient", vertex.facts.gradient) for vertex in reversed(diagram.vertices)]
-    known = [(vertex, where, facts.statistics(kept)) for vertex, where, kept in forward + backward if kept is not None]
-    found = [(vertex, f"NaN{where}") for vertex, where, statistics in known if statistics.nan]
+    known = [
+        (vertex, where, facts.statistics(kept))
+        for vertex, where, kept in forward + backward
+        if kept is not None and not (isinstance(kept, np.ndarray) and np.isfinite(kept).all())
+    ]
+    found = [(vertex, f"first NaN{where}") for vertex, where, statistics in known if statistics.nan]
     infinite = [(vertex, where) for vertex, where, statistics in known if statistics.infinite]
-    matters = any(where or vertex in diagram.outputs for vertex, where in infinite)
-    return found + [(vertex, f"infinity{where}") for vertex, where in infinite if matters]
+    if any(where or vertex in diagram.outputs for vertex, where in infinite):
+        found += [(vertex, f"first infinity{where}") for vertex, where in infinite]
+    for vertex, mark in found[:1]:
+        vertex.mark = "; ".join(filter(None, (vertex.mark, mark)))
 
 
 def _lesson(diagram: Diagram) -> list[dict[str, Any]] | None:

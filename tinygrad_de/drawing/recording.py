@@ -132,7 +132,8 @@ class Recording:
         finally:
             self._busy = False
         seconds = time.perf_counter() - start
-        step = Step(op, attributes, positions, scope, self._update(scope), user_site(), seconds)
+        site = getattr(result._node, "site", None) or user_site()
+        step = Step(op, attributes, positions, scope, self._update(scope), site, seconds)
         self._append(Value(result, result._value, result._node, step))
         return result
 

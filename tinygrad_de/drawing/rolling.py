@@ -102,7 +102,9 @@ class _Roller:
         elif varies and not first.is_leaf and "…" not in first.settings and "constants vary" not in first.notes:
             first.notes += ("constants vary",) if twins[1].varying != last.varying else ()
         first.gradient = span(vertex.gradient for vertex in twins)
-        first.mark = next((vertex.mark for vertex in twins if vertex.mark), "")
+        first.tracked = last.tracked
+        marked = next((vertex for vertex in twins if vertex.mark), first)
+        first.mark, first.facts = marked.mark, marked.facts
         for number, vertex in enumerate(twins if not first.is_number else ()):
             self.numbers.setdefault(vertex, []).append((repeat, number, len(twins)))
         self.finder.merged.update(dict.fromkeys(twins[1:], first))

@@ -53,8 +53,9 @@ class RunFinder:
     def _look(self, vertex: Vertex, depth: int) -> Hashable:
         boxes = path_of(vertex.group)[depth:]
         weights = _weights(vertex)
-        # The settings of a slice hold its start. Its key has the rest.
-        same = vertex.key, vertex.tracked, vertex.dtype, "" if "[" in vertex.settings else vertex.settings
+        settings = "" if "[" in vertex.settings else vertex.settings  # A slice's hold its start, which may move.
+        is_cut_off = not vertex.tracked and any(edge.source.tracked for edge in vertex.edges)  # As by no_grad.
+        same = vertex.key, is_cut_off, vertex.dtype, settings
         if self.leeway is Leeway.INPUTS:
             names = [(box.name, box.title, box.settings) for box in boxes]
             return *same, vertex.title, vertex.name, vertex.shape, *weights, *names
@@ -63,7 +64,8 @@ class RunFinder:
             *same,
             vertex.title.rpartition(": ")[2],
             *[(box.title, box.settings) for box in boxes],
-            *[(x.tracked, x.shape if has_sizes else len(x.shape or ())) for x in (vertex, *weights)],
+            *[weight.tracked for weight in weights],
+            *[x.shape if has_sizes else len(x.shape or ()) for x in (vertex, *weights)],
         )
 
     def runs(self, vertices: list[Vertex], box: Group | None) -> Iterator[Run]:
@@ -137,7 +139,10 @@ class _Pattern:
         expected = [link if link and link[0] <= number else None for link in self.links]
         is_start = expected != self.links
         if len(links) != len(expected):  # A cell that is given no state makes its own, and has fewer edges.
-            return is_start and _inside(links) == _inside(expected) and _weights(vertex) == _weights(self._model)
+            is_first_call = is_start and number == 0 and vertex.role == "module"
+            return is_first_call and _inside(links) == _inside(expected) and _weights(vertex) == _weights(self._model)
+        if number and vertex.tracked != self._model.tracked:  # A first state need not require a gradient.
+            return False
         if links != expected or not (is_start or self._is_steady(-1, vertex.varying)):
             return False
         for position, (edge, model) in enumerate(zip(vertex.edges, self._model.edges)):

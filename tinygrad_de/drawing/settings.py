@@ -89,6 +89,7 @@ def of_primitive(op: Primitive, attributes: Mapping[str, Any], shape: Shape | No
     return _describe(attributes, {"axis": None, "reverse": False, "combine": "add"})
 
 
+@functools.lru_cache(maxsize=256)
 def describe_slice(starts: Shape, steps: Shape, counts: Shape, shape: Shape) -> str:
     parts = []
     for start, step, count, size in zip(starts, steps, counts, shape):

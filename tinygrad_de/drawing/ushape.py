@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tinygrad_de.drawing.diagram import Diagram, Vertex, common_box, path_of
 
-_SHORTEST_SKIP = 3
+_SHORTEST_SKIP = 2
 
 
 class U(NamedTuple):
@@ -30,7 +30,7 @@ def find_u(diagram: Diagram) -> U | None:
         if not source.is_leaf
         and ranks[vertex] - ranks[source] >= _SHORTEST_SKIP
         and (vertex.role == "module" or vertex.title in ("add", "concatenate"))
-        and sum(ranks[user] - ranks[source] >= _SHORTEST_SKIP for user in users[source]) == 1
+        and ranks[vertex] == max(ranks[user] for user in users[source])
     ]
     nested = sorted(long, key=lambda pair: ranks[pair[0]] - ranks[pair[1]])[:1]
     for source, user in sorted(long, key=lambda pair: ranks[pair[0]]):

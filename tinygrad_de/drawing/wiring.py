@@ -22,22 +22,28 @@ from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import WINDOWS
 
 _LINEAR = ("add", "subtract", "multiply", "divide", "negative", "cast", "identity", "where")
+_MOST_PAIRS = 20_000_000
 
 
-def find_network(module: Module, inputs: tuple[Any, ...], batch_axis: int | None = 0) -> Network:
+def find_network(
+    module: Module, inputs: tuple[Any, ...], batch_axis: int | None = 0, keywords: dict[str, Any] | None = None
+) -> Network:
     """The network that the first example of a batch passes through."""
-    recording = Recording(module, inputs, {}, "draw_network")
-    follower = _Follower(module, recording, batch_axis)
+    recording = Recording(module, inputs, keywords or {}, "draw_network")
+    follower = _Follower(module, recording, len(inputs), batch_axis)
+    for position in recording.outputs:
+        follower.note_values(position)
     return follower.network([follower.flows[position].units for position in recording.outputs])
 
 
 class _Follower(Ledger):
-    def __init__(self, module: Module, recording: Recording, batch_axis: int | None) -> None:
+    def __init__(self, module: Module, recording: Recording, count: int, batch_axis: int | None) -> None:
+        """The first `count` arguments hold units. Keywords, such as a mask, are constants."""
         super().__init__()
         self.recording, self.names, self.examples = recording, Builder(), 1
         self.names.meet(module)
         self.flows: list[Flow] = []
-        arguments = {position for positions in recording.arguments for position in positions}
+        arguments = {position for positions in recording.arguments[:count] for position in positions}
         parameters = set(map(id, module.parameters()))
         for position, (tensor, array, _, step) in enumerate(recording.values):
             if step is not None:
@@ -49,7 +55,13 @@ class _Follower(Ledger):
                     self.examples = array.shape[batch_axis]
                 self.flows.append(self.new_layer(tensor.name or "input", None, present, np.zeros((0, 3), int)))
             else:
-                self.flows.append(self.new_weights(array.shape) if id(tensor) in parameters else Flow())
+                self.flows.append(self.new_weights(move(array, "cpu")) if id(tensor) in parameters else Flow())
+            if self.flows[-1].weights is None:  # Otherwise these are products on their way into a sum.
+                self.note_values(position)
+
+    def note_values(self, position: int) -> None:
+        if (units := self.flows[position].units) is not None:
+            self.activations[np.abs(units)] = move(self.recording.values[position].array, "cpu")
 
     def _join(self, step: Step, shape: Shape, terms: list[tuple[Any, Any, Any]]) -> Flow:
         """A layer from terms of sources, flat targets and weights, which broadcast. Weight -1 is a missing link."""
@@ -95,6 +107,8 @@ class _Follower(Ledger):
         if flow.units is None or maker is None:
             return flow
         inside = self.names.group(maker.scope) in (None, *path_of(self.names.group(step.scope)))
+        if not inside and flow.weights is not None:
+            self.note_values(position)
         return flow if inside else Flow(flow.units)
 
     def _follow(self, step: Step, result: Any) -> Flow:
@@ -108,6 +122,9 @@ class _Follower(Ledger):
             )
         arrays = [move(self.recording.values[position].array, "cpu") for position in step.inputs]
         name, family = step.op.name, step.op.family
+        for flow, array in zip(flows, arrays) if any(flow.units is not None for flow in flows) else ():
+            if flow.units is None and flow.weights is not None:  # What meets the units may be a function of a weight.
+                self.weight_values[flow.weights[flow.weights > 0]] = array[flow.weights > 0]
         if family == "attach" and flows[0].units is None and arrays[1].shape == result.shape:
             return flows[1]  # The user's function ran on plain arrays, and is taken to work unit by unit.
         if family in ("check", "transfer", "attach"):
@@ -122,7 +139,7 @@ class _Follower(Ledger):
         elif family == "elementwise":
             flow = self._elementwise(step, flows, arrays, result.shape)
         elif all(flow.units is None for flow in flows):
-            return self.new_weights(result.shape)
+            return self.new_weights(move(result, "cpu"))
         elif family == "contraction":
             return self._contraction(step, flows, arrays, result.shape)
         elif family == "reduction":
@@ -213,11 +230,8 @@ class _Follower(Ledger):
 
     def _probe(self, step: Step, flows: list[Flow], arrays: list[np.ndarray], result: np.ndarray) -> Flow:
         """For any other operation, change one element at a time and see which results follow."""
-        if (
-            sum(np.count_nonzero(flow.units) for flow in flows if flow.units is not None) * result.size
-            > 100 * MAX_LINKS
-        ):
-            raise too_large(f"pairs of elements to try in {step.op.name}", 100 * MAX_LINKS)
+        if sum(np.count_nonzero(flow.units) for flow in flows if flow.units is not None) * result.size > _MOST_PAIRS:
+            raise too_large(f"pairs of elements to try in {step.op.name}", _MOST_PAIRS)
         terms = []
         for slot, flow in enumerate(flows):
             for place in map(tuple, np.argwhere(flow.units)) if flow.units is not None else ():

@@ -29,13 +29,16 @@ def _gaps(geometry: Geometry) -> list[_Gap]:
         taken += [(box.area.top, box.area.top), (box.area.bottom, box.area.bottom)]
         taken.append((box.title.imag - half - 4, box.title.imag + half + 4))
     spans: list[tuple[float, float, float]] = [(box.area.top, box.area.bottom, 1.5) for box in geometry.boxes]
+    tails = set()
     for arrow in geometry.arrows:
         ends = arrow.curve[-1].imag, arrow.tip.imag
         taken.append((min(ends), max(ends)))
         if arrow.label is not None:
             taken.append((arrow.label.imag - 8, arrow.label.imag + 8))
         area = Rectangle.around(*arrow.curve)
-        spans.append((area.top, area.bottom, 1 if arrow.curve[0].imag < arrow.tip.imag else 4))
+        runs_back = arrow.tip.imag < arrow.curve[0].imag
+        spans.append((area.top, area.bottom, 4 if runs_back else 0.3 if arrow.tail in tails else 1))
+        tails.add(arrow.tail)
     taken.sort()
     heights, reached = [], taken[0][1]
     for top, bottom in taken:
@@ -97,6 +100,14 @@ def bend(geometry: Geometry, bottom: str, pairs: Sequence[tuple[str, str]]) -> N
             stretches.append((y + (0.1 if arm else -0.1), abs(lengths[0] - lengths[1])))
             reached = ys
 
+    # A box on both arms should start as high as it ends, so that the inputs stay outside it.
+    around = [box for box in geometry.boxes if box.area.top < reached[0] and reached[1] < box.area.bottom]
+    if around:
+        inner, outer = around[-1], around[0].area
+        lack = (outer.bottom - reached[1]) - (reached[0] - outer.top) + 20
+        if lack > 0 and (between := [gap for gap in gaps if inner.title.imag < gap.y < reached[0]]):
+            stretches.append((between[0].y, lack))
+
     def stretch(point: complex) -> complex:
         return point + 1j * sum(extra for y, extra in stretches if y < point.imag)
 
@@ -155,7 +166,8 @@ def _cut(geometry: Geometry, cuts: list[float], turn: bool) -> None:
     for number, column in enumerate(columns):
         extent = column.extent()
         if turn and number:
-            offset = complex(left + extent.right + 2 * _GUTTER, extents[0].bottom + extent.top)
+            between = max(2 * _GUTTER, extent.size.imag / 8)  # Tall arms close together would look like one strip.
+            offset = complex(left + extent.right + between, extents[0].bottom + extent.top)
             column.move(lambda point, offset=offset: offset - point)  # type: ignore[misc]
         else:
             offset = complex(left - extent.left, -extent.top)
@@ -185,7 +197,7 @@ def _cut(geometry: Geometry, cuts: list[float], turn: bool) -> None:
 
 
 def _cut_box(box: Box, cuts: list[float], columns: list[Geometry], turn: bool) -> list[Box]:
-    """A piece of the box in each column that has some of its nodes, only as wide as those and its title need."""
+    """A piece of the box in each column that has some of its nodes."""
     first, last = bisect_right(cuts, box.area.top), bisect_right(cuts, box.area.bottom)
     parts = []
     for number in range(first, last + 1):
@@ -215,5 +227,5 @@ def _rejoin(box: Box, parts: list[Box], geometry: Geometry, turn: bool) -> list[
         return parts
     area = Rectangle.around(*parts[0].area.corners, *parts[1].area.corners)
     if any(area.meets(node.area) for name, node in geometry.nodes.items() if name not in box.members):
-        return parts
+        return [parts[0], replace(parts[1], look=parts[1].look | {"label": ""})]  # That arm has no room for a title.
     return [replace(parts[0], area=area, members=box.members)]

@@ -48,7 +48,6 @@ function describe(item) {
     item.children && make("button", { class: "dismiss", click: () => toggle(item) }, item.open ? "Close" : "Open"),
     make("h2", {}, fullName(item)),
     mark && make("p", { class: "alarm" }, mark),
-    item === nodes[data.trouble?.node] && make("p", { class: "alarm" }, `The first ${data.trouble.what} is here`),
     tableOf([
       ["kind", item.kind],
       ["inside", item.path.slice(0, -1).filter((box) => box.kind !== "part").map(fullName).slice(-2).join(" › ")],

@@ -144,7 +144,7 @@ function layOut(box) {
     let v = top;
     for (const row of column.rows) {
       for (const cell of row) {
-        const size = cell.item ? length(cell.item) : row.thickness, start = v + (row.thickness - size) / 2;
+        const size = cell.item ? length(cell.item) : row.thickness, start = v + (row.thickness - size) / (cell.isAside ? 1 : 2);
         Object.assign(cell, { u: cell.u - column.low + left, top: v, bottom: v + row.thickness, start, end: start + size, column });
       }
       if (row.thickness) v += row.thickness + flow.gap;

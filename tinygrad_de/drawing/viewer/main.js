@@ -173,7 +173,7 @@ function firstView() {
   if (data.lesson && boxes.every((box) => box.kind === "composite")) for (const box of boxes) box.open = true;
   turn(data.direction === "right");
   openWhatFits();
-  if (!data.direction && flow.width > flow.height && visibleItems().length < 30) { // A short graph reads as a line.
+  if (!data.direction && flow.width > flow.height && nodes.length < 60) { // A short graph reads as a line.
     turn(true);
     const width = flow.width;
     flow.width = Infinity;
@@ -212,11 +212,13 @@ byId("colour").addEventListener("change", (event) => colourBy(event.target.value
 for (const option of [...byId("colour").options].slice(1)) option.disabled = measure(root, option.value) === undefined;
 byId("title").textContent = data.title;
 
-const marked = nodes.filter((node) => node.mark);
-const jumps = { trouble: data.trouble && `First ${data.trouble.what}`, blame: marked[0]?.mark.replace(/^./, (letter) => letter.toUpperCase()) };
-for (const [id, text] of Object.entries(jumps)) Object.assign(byId(id), { hidden: !text, textContent: text ?? "" });
-onClick("trouble", () => goTo(nodes[data.trouble.node]));
-onClick("blame", () => goTo(marked[(marked.indexOf(selected) + 1) % marked.length]));
+// A button for each kind of mark, such as "first NaN", goes to the nodes that have it, one after another.
+const marksOf = (node) => node.mark?.split("; ") ?? [];
+for (const mark of new Set(nodes.flatMap(marksOf))) {
+  const marked = nodes.filter((node) => marksOf(node).includes(mark));
+  const click = () => goTo(marked[(marked.indexOf(selected) + 1) % marked.length]);
+  byId("teach").before(make("button", { class: "alarm", click }, mark[0].toUpperCase() + mark.slice(1)));
+}
 byId("teach").hidden = !data.lesson;
 if (data.lesson) prepareLesson();
 

@@ -50,7 +50,11 @@ function linesOf(item) {
   const last = lastOf(item), isGroup = item.kind === "steps" || item.kind === "part";
   const lines = isGroup ? [[item.title, "heading"], [localName(item), ""]] : [[headingOf(item), "heading"]];
   if (isGroup) lines.push([shorten([...new Set(titlesIn(item))].join(", "), 24), "settings"]);
-  lines.push(...(item.settings ?? "").match(/.{1,30}(, |$)|.+/g)?.map((text) => [text.replace(/, $/, ""), "settings"]) ?? []);
+  for (const setting of (item.settings ?? "").split(/, (?=\w+=)/)) {
+    const line = lines.at(-1);
+    if (line[1] === "settings" && setting && line[0].length + setting.length < 28) line[0] += `, ${setting}`;
+    else lines.push([setting, "settings"]);
+  }
   if (item.kind === "kernel") {
     lines.push([[...new Set(item.members.filter((node) => !node.isLeaf).map((node) => node.title))].join(", "), ""]);
   } else if (item.kind !== "update") {
@@ -62,7 +66,6 @@ function linesOf(item) {
   else if (stray) lines.push([`${stray.gradient[2] === "vanishing" ? "▼" : "▲"} ${stray.gradient[1]}`, "alarm"]);
   else lines.push([last.gradient?.[1] ?? "", "gradient"]);
   lines.push([item.members.find((node) => node.mark)?.mark ?? "", "alarm"]);
-  if (item.members.includes(nodes[data.trouble?.node])) lines.push([`first ${data.trouble.what}`, "alarm"]);
   return lines.filter(([text]) => text).map(([text, style]) => [shorten(text), style]);
 }
 
@@ -77,7 +80,7 @@ function drawItem(item) {
   const { width, height, open } = item;
   const classes = ["item", item.kind, open && "open"];
   if (!open) classes.push(item.members.some((node) => node.result) && "result");
-  if (!open) classes.push(item.lines.some(([text, style]) => style === "alarm" && !/^[▼▲]/.test(text)) && "marked");
+  if (!open) classes.push(item.members.some((node) => node.mark) && "marked");
   const element = make("svg:g", {
     id: item.key, class: classes.filter(Boolean).join(" "), transform: `translate(${item.left},${item.top})`,
     role: "treeitem", "aria-label": fullName(item), "aria-level": item.path.length,
