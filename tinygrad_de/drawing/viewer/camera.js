@@ -1,7 +1,8 @@
 // Panning and zooming, by mouse, wheel, touch and keys.
 
 const canvas = byId("canvas");
-const READABLE = 0.8, MARGIN = 10;
+const READABLE = 0.8,
+  MARGIN = 10;
 const camera = { x: 0, y: 0, scale: 1, dragged: false };
 
 function moveCamera(x, y, scale = camera.scale) {
@@ -14,11 +15,16 @@ const wholeScale = () => Math.min((canvas.clientWidth - MARGIN) / root.width, (c
 
 function fit() {
   const scale = Math.max(0.002, Math.min(1.25, wholeScale()));
-  moveCamera((canvas.clientWidth - root.width * scale) / 2, (canvas.clientHeight - 40 - root.height * scale) / 2, scale);
+  moveCamera(
+    (canvas.clientWidth - root.width * scale) / 2,
+    (canvas.clientHeight - 40 - root.height * scale) / 2,
+    scale,
+  );
 }
 
 function zoom(factor, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
-  const scale = Math.min(6, Math.max(Math.min(0.2, wholeScale() / 2), camera.scale * factor)), change = scale / camera.scale;
+  const scale = Math.min(6, Math.max(Math.min(0.2, wholeScale() / 2), camera.scale * factor)),
+    change = scale / camera.scale;
   moveCamera(x - (x - camera.x) * change, y - (y - camera.y) * change, scale);
 }
 
@@ -27,7 +33,10 @@ function bringIntoView(item, scale = camera.scale) {
   zoom(scale / camera.scale, camera.x + item.left * camera.scale, camera.y + item.top * camera.scale);
   const shift = (offset, start, size, room) =>
     Math.max(MARGIN - start * camera.scale, Math.min(offset, room - MARGIN - (start + size) * camera.scale));
-  moveCamera(shift(camera.x, item.left, item.width, canvas.clientWidth), shift(camera.y, item.top, item.height, canvas.clientHeight - 36));
+  moveCamera(
+    shift(camera.x, item.left, item.width, canvas.clientWidth),
+    shift(camera.y, item.top, item.height, canvas.clientHeight - 36),
+  );
 }
 
 const pointers = new Map();
@@ -42,19 +51,25 @@ canvas.addEventListener("pointerdown", (event) => {
 });
 canvas.addEventListener("pointermove", (event) => {
   if (!pointers.has(event.pointerId)) return;
-  const [x, y] = local(event), [oldX, oldY] = pointers.get(event.pointerId);
+  const [x, y] = local(event),
+    [oldX, oldY] = pointers.get(event.pointerId);
   if (!camera.dragged && Math.hypot(x - oldX, y - oldY) < 5) return; // A click may tremble.
   camera.dragged = true;
   canvas.setPointerCapture(event.pointerId);
   const other = [...pointers].find(([id]) => id !== event.pointerId)?.[1];
-  if (other) zoom(Math.hypot(x - other[0], y - other[1]) / (Math.hypot(oldX - other[0], oldY - other[1]) || 1), ...other);
+  if (other)
+    zoom(Math.hypot(x - other[0], y - other[1]) / (Math.hypot(oldX - other[0], oldY - other[1]) || 1), ...other);
   else moveCamera(camera.x + x - oldX, camera.y + y - oldY);
   pointers.set(event.pointerId, [x, y]);
 });
 for (const name of ["pointerup", "pointercancel"]) addEventListener(name, (event) => pointers.delete(event.pointerId));
-canvas.addEventListener("wheel", (event) => {
-  // In a notebook the wheel scrolls the page, until the drawing has been clicked.
-  if (window.parent !== window && !document.hasFocus() && !event.ctrlKey) return;
-  event.preventDefault();
-  zoom(Math.exp(-event.deltaY * (event.deltaMode ? 0.05 : event.ctrlKey ? 0.01 : 0.002)), ...local(event));
-}, { passive: false });
+canvas.addEventListener(
+  "wheel",
+  (event) => {
+    // In a notebook the wheel scrolls the page, until the drawing has been clicked.
+    if (window.parent !== window && !document.hasFocus() && !event.ctrlKey) return;
+    event.preventDefault();
+    zoom(Math.exp(-event.deltaY * (event.deltaMode ? 0.05 : event.ctrlKey ? 0.01 : 0.002)), ...local(event));
+  },
+  { passive: false },
+);

@@ -30,17 +30,20 @@ for (const box of [root, ...boxes]) box.children.sort((a, b) => lastOf(a).number
 /** The outermost closed box around an item, or else the item. */
 const visible = (item) => item.path.find((outer) => !outer.open) ?? item;
 const visibleItems = (box = root) => box.children.flatMap((item) => [item, ...(item.open ? visibleItems(item) : [])]);
-const fullName = (item) => [item.name ?? item.symbol, item.title].filter(Boolean).join(": ") || item.value || item.brief;
+const fullName = (item) =>
+  [item.name ?? item.symbol, item.title].filter(Boolean).join(": ") || item.value || item.brief;
 
 /** A parameter is drawn in each call of its layer, and counts once. */
 const distinct = (some) => [...new Map(some.map((node) => [node.id, node])).values()];
 const total = (some, field) => some.reduce((sum, node) => sum + (node[field] ?? 0), 0);
 
-/** An item's "seconds", "bytes" or "gradient". A box has the sum of the first two, and its largest gradient. */
+/** An item's "seconds", "bytes" or "gradient". A box has the sum of the first two, and its result's or largest gradient. */
 function measure(item, what) {
   const known = item.members.filter((node) => node[what] !== undefined);
   if (!known.length) return undefined;
-  if (what === "gradient") return known.reduce((most, node) => Math.max(most, node.gradient[0]), 0);
+  if (what === "gradient") {
+    return lastOf(item).gradient?.[0] ?? known.reduce((most, node) => Math.max(most, node.gradient[0]), 0);
+  }
   return total(distinct(known), what);
 }
 
@@ -59,7 +62,8 @@ function visibleLinks() {
       const from = visible(edge.source);
       if (from === to && to !== node) continue;
       // A closed backward pass reads nearly everything. Only its latest source gets a link.
-      const key = to.kind === "update" ? to.key : `${from.key} ${to.key} ${edge.lag} ${to === node && node.edges.length < 4 ? node.edges.indexOf(edge) : ""}`;
+      const operand = to === node && node.edges.length < 4 ? node.edges.indexOf(edge) : "";
+      const key = to.kind === "update" ? to.key : `${from.key} ${to.key} ${edge.lag} ${operand}`;
       const earlier = links.get(key);
       if (!earlier || lastOf(earlier.from).number < lastOf(from).number) links.set(key, { from, to, edge });
     }

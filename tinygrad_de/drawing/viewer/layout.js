@@ -1,6 +1,10 @@
 // A layered layout of one open box, after those inside it. `v` runs along the flow and `u` across it.
 
-const PAD = 12, HEADER = 28, SPACE = 20, LANE = 8, GUTTER = 36;
+const PAD = 12,
+  HEADER = 28,
+  SPACE = 20,
+  LANE = 8,
+  GUTTER = 36;
 const flow = { right: false, gap: 26, width: 0, height: 0 };
 const toPage = (u, v) => (flow.right ? [v, u] : [u, v]);
 const breadth = (item) => (flow.right ? item.height : item.width);
@@ -12,7 +16,8 @@ function makeRows(box) {
   const items = [...box.entries.values(), ...box.children, ...box.exits.values()];
   const cellOf = (item) => ({ item, size: item ? breadth(item) : 0, above: [], below: [], u: 0 });
   const cells = new Map(items.map((item) => [item, cellOf(item)]));
-  const into = Map.groupBy(wires, (wire) => wire.to), outOf = Map.groupBy(wires, (wire) => wire.from);
+  const into = Map.groupBy(wires, (wire) => wire.to),
+    outOf = Map.groupBy(wires, (wire) => wire.from);
   const order = [];
   const rank = (cell) => {
     if (cell.rank !== undefined) return cell.rank;
@@ -26,7 +31,8 @@ function makeRows(box) {
   };
   cells.forEach(rank);
   const end = Math.max(...order.filter((cell) => !cell.item.side).map((cell) => cell.rank)) + 1;
-  for (const cell of order.toReversed()) { // Parameters and constants wait until just before their first use.
+  for (const cell of order.toReversed()) {
+    // Parameters and constants wait until just before their first use.
     const next = (outOf.get(cell.item) ?? []).map((wire) => cells.get(wire.to).rank);
     if (cell.item.side === "exit") cell.rank = end;
     else if (cell.isAside && next.length) cell.rank = Math.max(cell.rank, Math.min(...next) - 1);
@@ -35,7 +41,8 @@ function makeRows(box) {
   for (const cell of order) rows[cell.rank].push(cell);
   const passing = new Map();
   for (const wire of wires) {
-    const first = cells.get(wire.from), last = cells.get(wire.to);
+    const first = cells.get(wire.from),
+      last = cells.get(wire.to);
     wire.start = wire.from.open ? wire.from.exits.get(wire.source).offset : 0;
     wire.finish = wire.to.open ? wire.to.entries.get(wire.source).offset : 0;
     wire.cells = [first];
@@ -65,7 +72,9 @@ function settle(row, side, reorder) {
     const pulls = cell[side].length ? cell[side] : cell[side === "above" ? "below" : "above"];
     const weightOf = (pull) => (reorder ? 1 : pull.weight);
     const weight = pulls.reduce((sum, pull) => sum + weightOf(pull), 0);
-    cell.wish = weight ? pulls.reduce((sum, pull) => sum + weightOf(pull) * (pull.cell.u + pull.shift), 0) / weight : cell.u;
+    cell.wish = weight
+      ? pulls.reduce((sum, pull) => sum + weightOf(pull) * (pull.cell.u + pull.shift), 0) / weight
+      : cell.u;
     cell.weight = cell[side].length ? total(pulls, "weight") : 0.01;
   }
   if (reorder) row.sort((a, b) => Math.round(a.wish - b.wish));
@@ -77,7 +86,8 @@ function settle(row, side, reorder) {
     cell.u = packed;
     let pool = { cells: [cell], weight: cell.weight, shift: cell.wish - packed };
     while (pools.length && pools.at(-1).shift > pool.shift) {
-      const other = pools.pop(), weight = other.weight + pool.weight;
+      const other = pools.pop(),
+        weight = other.weight + pool.weight;
       const shift = (other.shift * other.weight + pool.shift * pool.weight) / weight;
       pool = { cells: [...other.cells, ...pool.cells], weight, shift };
     }
@@ -92,14 +102,16 @@ function columnsOf(rows, count) {
   for (const row of rows) sums.push(sums.at(-1) + row.thickness + flow.gap);
   const starts = [0];
   for (let remaining = count; remaining > 1; remaining--) {
-    const from = starts.at(-1), share = (sums.at(-1) - sums[from]) / remaining;
+    const from = starts.at(-1),
+      share = (sums.at(-1) - sums[from]) / remaining;
     const crossing = (at) => rows[at].reduce((sum, cell) => sum + cell.above.length, 0);
     const cost = (at) => 2 * crossing(at) + (8 * Math.abs(sums[at] - sums[from] - share)) / share;
     const options = [...rows.keys()].filter((at) => at > Math.max(from, 1) && at < rows.length - 1);
     if (options.length) starts.push(options.reduce((best, at) => (cost(at) < cost(best) ? at : best)));
   }
   return starts.map((start, index) => {
-    const part = rows.slice(start, starts[index + 1]), cells = part.flat();
+    const part = rows.slice(start, starts[index + 1]),
+      cells = part.flat();
     const low = Math.min(...cells.map((cell) => cell.u - cell.size / 2));
     const high = Math.max(...cells.map((cell) => cell.u + cell.size / 2));
     const lanes = rows[starts[index + 1]]?.flatMap((cell) => cell.above).length ?? 0;
@@ -109,13 +121,16 @@ function columnsOf(rows, count) {
 
 /** As many columns as make the box clearly larger on the screen. */
 function wrap(box, rows) {
-  const [across, along] = toPage(flow.width, flow.height), around = 70 * box.path.length;
+  const [across, along] = toPage(flow.width, flow.height),
+    around = 70 * box.path.length;
   const tangle = (columns) => 0.9 ** Math.min(4, total(columns, "lanes") - (columns.length - 1));
-  const scale = (columns) => tangle(columns) * Math.min(
-    0.95,
-    across / (total(columns, "size") + GUTTER * columns.length + LANE * total(columns, "lanes") + around / 2),
-    along / (Math.max(...columns.map((column) => column.length)) + around + (columns.length > 1 ? 40 : 0)),
-  );
+  const scale = (columns) =>
+    tangle(columns) *
+    Math.min(
+      0.95,
+      across / (total(columns, "size") + GUTTER * columns.length + LANE * total(columns, "lanes") + around / 2),
+      along / (Math.max(...columns.map((column) => column.length)) + around + (columns.length > 1 ? 40 : 0)),
+    );
   let best = columnsOf(rows, 1);
   for (let count = 2; count <= Math.min(12, rows.length / 2); count++) {
     const columns = columnsOf(rows, count);
@@ -135,17 +150,28 @@ function layOut(box) {
     for (const row of sweep % 2 ? rows.toReversed() : rows) settle(row, sweep % 2 ? "below" : "above", sweep < 5);
   }
   for (const row of rows) row.thickness = Math.max(0, ...row.map((cell) => (cell.item ? length(cell.item) : 0)));
-  const columns = wrap(box, rows), title = box === root ? 0 : headerWidth(box), header = box === root ? 0 : HEADER;
+  const columns = wrap(box, rows),
+    title = box === root ? 0 : headerWidth(box),
+    header = box === root ? 0 : HEADER;
   const lanes = Math.max(...columns.map((column) => column.lanes));
   const top = (flow.right ? 0 : header) + (lanes ? 22 + lanes * LANE : PAD);
-  let left = PAD + (flow.right ? header : 0), bottom = 0;
+  let left = PAD + (flow.right ? header : 0),
+    bottom = 0;
   if (!flow.right && rows[0].length) left = Math.max(left, title - (rows[0][0].u - columns[0].low)); // Clear of the title.
   for (const column of columns) {
     let v = top;
     for (const row of column.rows) {
       for (const cell of row) {
-        const size = cell.item ? length(cell.item) : row.thickness, start = v + (row.thickness - size) / (cell.isAside ? 1 : 2);
-        Object.assign(cell, { u: cell.u - column.low + left, top: v, bottom: v + row.thickness, start, end: start + size, column });
+        const size = cell.item ? length(cell.item) : row.thickness,
+          start = v + (row.thickness - size) / (cell.isAside ? 1 : 2);
+        Object.assign(cell, {
+          u: cell.u - column.low + left,
+          top: v,
+          bottom: v + row.thickness,
+          start,
+          end: start + size,
+          column,
+        });
       }
       if (row.thickness) v += row.thickness + flow.gap;
     }
@@ -166,34 +192,55 @@ function layOut(box) {
 }
 
 function route(wires) {
-  const arriving = Map.groupBy(wires.filter((wire) => wire.ends), (wire) => wire.to);
+  const arriving = Map.groupBy(
+    wires.filter((wire) => wire.ends),
+    (wire) => wire.to,
+  );
   for (const [item, group] of arriving) {
     const pitch = Math.min(data.lesson ? 52 : 26, breadth(item) / (group.length + 1));
     group.sort((a, b) => a.cells.at(-2).u - b.cells.at(-2).u);
     group.forEach((wire, index) => (wire.finish = (index - (group.length - 1) / 2) * pitch));
   }
-  const at = (u, v) => toPage(u, v).map((number) => number.toFixed(1)).join(",");
+  const at = (u, v) =>
+    toPage(u, v)
+      .map((number) => number.toFixed(1))
+      .join(",");
   for (const wire of wires) {
-    const us = wire.cells.map((cell) => cell.u), last = wire.cells.at(-1);
+    const us = wire.cells.map((cell) => cell.u),
+      last = wire.cells.at(-1);
     us[0] += wire.start;
     us[us.length - 1] += wire.finish;
     wire.path = `M${at(us[0], wire.cells[0].end)}`;
     wire.cells.slice(1).forEach((lower, index) => {
-      const upper = wire.cells[index], [a, b] = us.slice(index), { column } = upper;
-      const arrival = lower.top - (wire.ends && lower === last ? 6 : 0), middle = (upper.bottom + arrival) / 2;
+      const upper = wire.cells[index],
+        [a, b] = us.slice(index),
+        { column } = upper;
+      const arrival = lower.top - (wire.ends && lower === last ? 6 : 0),
+        middle = (upper.bottom + arrival) / 2;
       if (column === lower.column) {
         wire.path += `L${at(a, upper.bottom)}C${at(a, middle)} ${at(b, middle)} ${at(b, arrival)}`;
-      } else { // Out at the bottom of one column, up the gutter, and in at the top of the next.
+      } else {
+        // Out at the bottom of one column, up the gutter, and in at the top of the next.
         const lane = column.rows.at(-1).filter((cell) => cell.below.length && cell.u > upper.u).length;
-        const below = column.bottom + 14 + lane * LANE, gutter = column.right + GUTTER / 2 + lane * LANE;
+        const below = column.bottom + 14 + lane * LANE,
+          gutter = column.right + GUTTER / 2 + lane * LANE;
         const above = column.top - 16 - Math.max(0, column.lanes - 1 - lane) * LANE;
-        const corners = [[a, below], [gutter, below], [gutter, above], [b, above]];
+        const corners = [
+          [a, below],
+          [gutter, below],
+          [gutter, above],
+          [b, above],
+        ];
         wire.path += corners.map((corner) => `L${at(...corner)}`).join("");
       }
       // Two wires cross halfway, so a label lies a little later.
-      wire.middle = column === lower.column ? toPage(a + (b - a) * 0.85, middle + (arrival - middle) * 0.25) : toPage(b, column.top - 24);
+      wire.middle =
+        column === lower.column
+          ? toPage(a + (b - a) * 0.85, middle + (arrival - middle) * 0.25)
+          : toPage(b, column.top - 24);
     });
-    const u = us.at(-1), v = last.start;
+    const u = us.at(-1),
+      v = last.start;
     wire.path += `L${at(u, v - (wire.ends ? 6 : 0))}`;
     wire.head = `M${at(u, v)}L${at(u - 3.5, v - 8)}L${at(u + 3.5, v - 8)}Z`;
     wire.numeral = toPage(u + (wire.finish < 0 ? -9 : 9), v - 9);

@@ -3,32 +3,66 @@
 const lesson = { steps: [], at: null };
 
 function prepareLesson() {
-  const computed = nodes.filter((node) => !node.isLeaf), results = nodes.filter((node) => node.result);
-  nodes.filter((node) => !node.name && node.kind !== "number").forEach((node, index) => (node.symbol = `v${index + 1}`));
-  const name = (node) => node.name ?? node.symbol ?? node.brief, value = (node) => node.values[7];
+  const computed = nodes.filter((node) => !node.isLeaf),
+    results = nodes.filter((node) => node.result);
+  nodes
+    .filter((node) => !node.name && node.kind !== "number")
+    .forEach((node, index) => (node.symbol = `v${index + 1}`));
+  const name = (node) => node.name ?? node.symbol ?? node.brief,
+    value = (node) => node.values[7];
   const isPlain = results.length === 1 && results[0].size === 1;
-  const goal = isPlain ? name(results[0]) : "Σ", gradient = (node) => `∂${goal}/∂${name(node)}`;
+  const goal = isPlain ? name(results[0]) : "Σ",
+    gradient = (node) => `∂${goal}/∂${name(node)}`;
   const given = nodes.filter((node) => node.isLeaf && node.kind !== "number");
-  const steps = [{ phase: "Forward", lines: ["The values that are given:", given.map((node) => `${name(node)} = ${value(node)}`).join(",  ")] }];
+  const steps = [
+    {
+      phase: "Forward",
+      lines: ["The values that are given:", given.map((node) => `${name(node)} = ${value(node)}`).join(",  ")],
+    },
+  ];
   for (const node of computed) {
     const call = (text) => `${node.title}(${node.edges.map((edge) => text(edge.source)).join(", ")})`;
-    steps.push({ phase: "Forward", node, computes: node, edges: node.edges, lines: [`${name(node)} = ${call(name)}`, `= ${call(value)} = ${value(node)}`] });
+    steps.push({
+      phase: "Forward",
+      node,
+      computes: node,
+      edges: node.edges,
+      lines: [`${name(node)} = ${call(name)}`, `= ${call(value)} = ${value(node)}`],
+    });
   }
   const seeds = results.filter((node) => node.gradients).map((node) => [node, node.size === 1 ? "1" : "ones"]);
-  const start = isPlain ? "The backward pass starts at the result." : "The backward pass starts at Σ, the sum of all results.";
-  steps.push({ phase: "Backward", node: results[0], totals: seeds, lines: [start, seeds.map(([node, seed]) => `${gradient(node)} = ${seed}`).join(",  ")] });
-  const sums = new Map(seeds), bracket = (text) => (text.startsWith("-") ? `(${text})` : text);
+  const start = isPlain
+    ? "The backward pass starts at the result."
+    : "The backward pass starts at Σ, the sum of all results.";
+  steps.push({
+    phase: "Backward",
+    node: results[0],
+    totals: seeds,
+    lines: [start, seeds.map(([node, seed]) => `${gradient(node)} = ${seed}`).join(",  ")],
+  });
+  const sums = new Map(seeds),
+    bracket = (text) => (text.startsWith("-") ? `(${text})` : text);
   for (const term of data.lesson) {
-    const node = nodes[term.node], edge = node.edges[term.edge], { source } = edge, earlier = sums.get(source);
-    const slope = `∂${name(node)}/∂${name(source)}`, times = term.jacobian ? "@" : "×";
+    const node = nodes[term.node],
+      edge = node.edges[term.edge],
+      { source } = edge,
+      earlier = sums.get(source);
+    const slope = `∂${name(node)}/∂${name(source)}`,
+      times = term.jacobian ? "@" : "×";
     edge.term = term;
     sums.set(source, term.total);
     steps.push({
-      phase: "Backward", node, edges: [edge], reveals: edge, totals: [[source, term.total]],
+      phase: "Backward",
+      node,
+      edges: [edge],
+      reveals: edge,
+      totals: [[source, term.total]],
       lines: [
         `Local derivative of ${node.title}: ${slope} = ${term.slope}`,
         `Product: ${gradient(node)} ${times} ${slope} = ${node.gradients[7]} ${times} ${term.jacobian ? "Jacobian" : bracket(term.slope)} = ${term.product}`,
-        earlier ? `Sum: ${gradient(source)} = ${earlier} + ${bracket(term.product)} = ${term.total}` : `So far ${gradient(source)} = ${term.total}`,
+        earlier
+          ? `Sum: ${gradient(source)} = ${earlier} + ${bracket(term.product)} = ${term.total}`
+          : `So far ${gradient(source)} = ${term.total}`,
       ],
     });
   }
@@ -39,18 +73,24 @@ function prepareLesson() {
 
 /** Hide the numbers that the steps so far have not reached. */
 function paintLesson() {
-  const done = lesson.steps.slice(0, lesson.at + 1), step = done.at(-1);
-  const computed = new Set(done.map((x) => x.computes)), revealed = new Set(done.map((x) => x.reveals));
+  const done = lesson.steps.slice(0, lesson.at + 1),
+    step = done.at(-1);
+  const computed = new Set(done.map((x) => x.computes)),
+    revealed = new Set(done.map((x) => x.reveals));
   const totals = new Map(done.flatMap((x) => x.totals ?? []));
   for (const item of shownItems.filter((item) => !item.open)) {
-    const last = lastOf(item), line = item.element.querySelector(".gradient");
+    const last = lastOf(item),
+      line = item.element.querySelector(".gradient");
     item.element.classList.toggle("pending", !last.isLeaf && !computed.has(last));
     item.element.classList.toggle("selected", item === step.node);
     if (line) line.textContent = totals.has(last) ? shorten(`grad ${totals.get(last)}`) : "";
   }
   for (const { element, links } of shownWires) {
     element.classList.toggle("pending", !revealed.has(links[0].edge));
-    element.classList.toggle("lit", links.some((link) => step.edges?.includes(link.edge)));
+    element.classList.toggle(
+      "lit",
+      links.some((link) => step.edges?.includes(link.edge)),
+    );
   }
 }
 

@@ -1,17 +1,23 @@
 // Selecting, opening and searching, the keys, and the first view.
 
 let selected = null;
-const search = byId("search"), matches = byId("matches");
+const search = byId("search"),
+  matches = byId("matches");
 const MOST_MATCHES = 40;
 
 function paintSelection() {
   const needed = selected ? ancestors(selected) : null;
   for (const item of shownItems) {
     item.element.classList.toggle("selected", item === selected);
-    item.element.classList.toggle("dimmed", Boolean(needed) && !item.open && !item.members.some((node) => needed.has(node)));
+    item.element.classList.toggle(
+      "dimmed",
+      Boolean(needed) && !item.open && !item.members.some((node) => needed.has(node)),
+    );
   }
   for (const { element, links } of shownWires) {
-    const isLit = Boolean(needed) && links.some((link) => needed.has(link.edge.source) && link.to.members.some((node) => needed.has(node)));
+    const isLit =
+      Boolean(needed) &&
+      links.some((link) => needed.has(link.edge.source) && link.to.members.some((node) => needed.has(node)));
     element.classList.toggle("lit", isLit);
     element.classList.toggle("dimmed", Boolean(needed) && !isLit);
   }
@@ -38,9 +44,14 @@ function goTo(item) {
   for (const box of item.path.slice(0, -1)) box.open = true;
   redraw();
   select(item);
-  const scale = Math.max(camera.scale, READABLE), centre = (room, start, size) => room / 2 - (start + size / 2) * scale;
+  const scale = Math.max(camera.scale, READABLE),
+    centre = (room, start, size) => room / 2 - (start + size / 2) * scale;
   if (wholeScale() >= READABLE) return fit();
-  moveCamera(centre(canvas.clientWidth, item.left, item.width), centre(canvas.clientHeight, item.top, item.height), scale);
+  moveCamera(
+    centre(canvas.clientWidth, item.left, item.width),
+    centre(canvas.clientHeight, item.top, item.height),
+    scale,
+  );
   bringIntoView(item);
 }
 
@@ -68,12 +79,23 @@ canvas.addEventListener("click", (event) => {
 // The first click may have moved the picture, so the second counts for the same item.
 canvas.addEventListener("dblclick", () => clicked?.children && toggle(clicked));
 
-let found = [], chosen = 0;
+let found = [],
+  chosen = 0;
 function listMatches() {
-  const options = found.slice(0, MOST_MATCHES).map((item, index) => make(
-    "div", { role: "option", "aria-selected": index === chosen, mousedown: (event) => (event.preventDefault(), choose(index)) },
-    fullName(item), item.name ? "" : item.path.findLast((box) => box.name)?.name.replace(/^/, "  in "),
-  ));
+  const options = found
+    .slice(0, MOST_MATCHES)
+    .map((item, index) =>
+      make(
+        "div",
+        {
+          role: "option",
+          "aria-selected": index === chosen,
+          mousedown: (event) => (event.preventDefault(), choose(index)),
+        },
+        fullName(item),
+        item.name ? "" : item.path.findLast((box) => box.name)?.name.replace(/^/, "  in "),
+      ),
+    );
   matches.replaceChildren(make("p", {}, `${found.length} found`), ...options);
   matches.hidden = !search.value.trim();
   search.setAttribute("aria-expanded", !matches.hidden);
@@ -86,9 +108,15 @@ function choose(index) {
   goTo(found[index]);
 }
 function find() {
-  const query = search.value.trim().toLowerCase(), isExact = (item) => item.name?.toLowerCase() === query;
-  found = [...boxes, ...distinct(nodes)].filter((item) => item.kind !== "number" && fullName(item).toLowerCase().includes(query));
-  found.sort((a, b) => isExact(b) - isExact(a) || (a.kind === "part") - (b.kind === "part") || lastOf(a).number - lastOf(b).number);
+  const query = search.value.trim().toLowerCase(),
+    isExact = (item) => item.name?.toLowerCase() === query;
+  found = [...boxes, ...distinct(nodes)].filter(
+    (item) => item.kind !== "number" && fullName(item).toLowerCase().includes(query),
+  );
+  found.sort(
+    (a, b) =>
+      isExact(b) - isExact(a) || (a.kind === "part") - (b.kind === "part") || lastOf(a).number - lastOf(b).number,
+  );
   chosen = 0;
   listMatches();
 }
@@ -137,7 +165,8 @@ const KEYS = {
   p: () => lesson.at !== null && stepTo(lesson.at - 1),
 };
 addEventListener("keydown", (event) => {
-  const { key, target } = event, isArrow = key.startsWith("Arrow");
+  const { key, target } = event,
+    isArrow = key.startsWith("Arrow");
   if (event.ctrlKey || event.metaKey || event.altKey || target.matches("#search, select")) return;
   if ((key === "Enter" && target.matches("button")) || (isArrow && target.matches("input"))) return;
   if (isArrow && (event.shiftKey || data.picture)) {
@@ -150,7 +179,8 @@ addEventListener("keydown", (event) => {
 
 /** Open boxes, a level at a time, while all stays readable. Of steps that do not all fit, the first may. */
 function openWhatFits() {
-  const holdsMore = (box) => box.starts === "room" && !box.open && box.members.filter((node) => !node.isLeaf).length > 1;
+  const holdsMore = (box) =>
+    box.starts === "room" && !box.open && box.members.filter((node) => !node.isLeaf).length > 1;
   const attempt = (some) => {
     for (const box of some) box.open = true;
     if (some.length && visibleItems().length < 400 && (arrange(), wholeScale() >= READABLE)) return true;
@@ -173,7 +203,8 @@ function firstView() {
   if (data.lesson && boxes.every((box) => box.kind === "composite")) for (const box of boxes) box.open = true;
   turn(data.direction === "right");
   openWhatFits();
-  if (!data.direction && flow.width > flow.height && nodes.length < 60) { // A short graph reads as a line.
+  if (!data.direction && flow.width > flow.height && nodes.length < 60) {
+    // A short graph reads as a line.
     turn(true);
     const width = flow.width;
     flow.width = Infinity;
@@ -187,7 +218,9 @@ function firstView() {
 
 function showPicture({ address, width, height, text }) {
   Object.assign(root, { width: width * 1.33, height: height * 1.33 });
-  scene.replaceChildren(make("svg:image", { href: address, width: root.width, height: root.height, "aria-label": text }));
+  scene.replaceChildren(
+    make("svg:image", { href: address, width: root.width, height: root.height, "aria-label": text }),
+  );
   byId("help").hidden = true;
   document.querySelector("header").hidden = true;
   canvas.setAttribute("role", "img");
@@ -227,7 +260,8 @@ let lastSize = "";
 function onResize() {
   const size = `${innerWidth} ${innerHeight}`;
   if (!canvas.clientWidth || !canvas.clientHeight || size === lastSize) return;
-  const isFirst = !lastSize, isWider = lastSize.split(" ")[0] !== `${innerWidth}`;
+  const isFirst = !lastSize,
+    isWider = lastSize.split(" ")[0] !== `${innerWidth}`;
   lastSize = size;
   if (data.picture) showPicture(data.picture);
   else if (isFirst) firstView();

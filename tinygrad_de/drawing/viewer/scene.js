@@ -1,9 +1,12 @@
 // The SVG of what is visible. Users' text only ever becomes text nodes.
 
-const LINE = 16, TOGGLE = 22, LONGEST_LINE = 46;
+const LINE = 16,
+  TOGGLE = 22,
+  LONGEST_LINE = 46;
 const scene = byId("scene");
 const ruler = document.createElement("canvas").getContext("2d");
-let shownItems = [], shownWires = [];
+let shownItems = [],
+  shownWires = [];
 
 function make(tag, attributes = {}, ...children) {
   const element = tag.startsWith("svg:")
@@ -40,15 +43,22 @@ function headingOf(item) {
 }
 const headerWidth = (box) => textWidth(headingOf(box), "heading") + TOGGLE + 16;
 
-const titlesIn = (box) => box.children.filter((item) => !item.isLeaf).flatMap(
-  (item) => (item.kind === "steps" || item.kind === "part" ? titlesIn(item) : [item.title]),
-);
+const titlesIn = (box) =>
+  box.children
+    .filter((item) => !item.isLeaf)
+    .flatMap((item) => (item.kind === "steps" || item.kind === "part" ? titlesIn(item) : [item.title]));
 
 /** The lines of a node or a closed box, each with its style. */
 function linesOf(item) {
   if (item.kind === "number") return [[item.brief, ""]];
-  const last = lastOf(item), isGroup = item.kind === "steps" || item.kind === "part";
-  const lines = isGroup ? [[item.title, "heading"], [localName(item), ""]] : [[headingOf(item), "heading"]];
+  const last = lastOf(item),
+    isGroup = item.kind === "steps" || item.kind === "part";
+  const lines = isGroup
+    ? [
+        [item.title, "heading"],
+        [localName(item), ""],
+      ]
+    : [[headingOf(item), "heading"]];
   if (isGroup) lines.push([shorten([...new Set(titlesIn(item))].join(", "), 24), "settings"]);
   for (const setting of (item.settings ?? "").split(/, (?=\w+=)/)) {
     const line = lines.at(-1);
@@ -58,7 +68,7 @@ function linesOf(item) {
   if (item.kind === "kernel") {
     lines.push([[...new Set(item.members.filter((node) => !node.isLeaf).map((node) => node.title))].join(", "), ""]);
   } else if (item.kind !== "update") {
-    const value = data.lesson ? `= ${last.values[7]}` : last.brief ?? "";
+    const value = data.lesson ? `= ${last.values[7]}` : (last.brief ?? "");
     lines.push([item !== last && last.name && !last.isLeaf ? `${last.name} ${value}` : value, "value"]);
   }
   const stray = item.members.find((node) => node.gradient?.[2]);
@@ -82,14 +92,20 @@ function drawItem(item) {
   if (!open) classes.push(item.members.some((node) => node.result) && "result");
   if (!open) classes.push(item.members.some((node) => node.mark) && "marked");
   const element = make("svg:g", {
-    id: item.key, class: classes.filter(Boolean).join(" "), transform: `translate(${item.left},${item.top})`,
-    role: "treeitem", "aria-label": fullName(item), "aria-level": item.path.length,
+    id: item.key,
+    class: classes.filter(Boolean).join(" "),
+    transform: `translate(${item.left},${item.top})`,
+    role: "treeitem",
+    "aria-label": fullName(item),
+    "aria-level": item.path.length,
   });
   element.append(make("svg:rect", { width, height, rx: item.isLeaf ? 2 : 9 }));
   if (open) element.append(make("svg:text", { class: "heading", x: TOGGLE + 4, y: 18 }, headingOf(item)));
   (open ? [] : item.lines).forEach(([text, style], index) => {
     const x = (width + (item.children && !index ? TOGGLE - 6 : 0)) / 2;
-    element.append(make("svg:text", { class: style, x, y: (index + 1) * LINE + (item.kind === "number" ? -4 : 1) }, text));
+    element.append(
+      make("svg:text", { class: style, x, y: (index + 1) * LINE + (item.kind === "number" ? -4 : 1) }, text),
+    );
   });
   if (item.children) {
     element.setAttribute("aria-expanded", open);
@@ -100,15 +116,24 @@ function drawItem(item) {
 }
 
 function drawWire(wire, box) {
-  const [{ edge, to }] = wire.links, label = (text, [x, y], style = "") => make("svg:text", { x, y: y + 4, class: style }, text);
-  const element = make("svg:g", { class: "wire", transform: `translate(${box.left},${box.top})` }, make("svg:path", { d: wire.path }));
+  const [{ edge, to }] = wire.links,
+    label = (text, [x, y], style = "") => make("svg:text", { x, y: y + 4, class: style }, text);
+  const element = make(
+    "svg:g",
+    { class: "wire", transform: `translate(${box.left},${box.top})` },
+    make("svg:path", { d: wire.path }),
+  );
   if (wire.ends) element.append(make("svg:path", { class: "head", d: wire.head }));
   if (wire.ends && !to.children) {
     const note = edge.term ? `× ${edge.term.jacobian ? "Jacobian" : shorten(edge.term.slope, 16)}` : edge.note;
     if (edge.slot && to.edges.length < 8) element.append(label(edge.slot, wire.numeral));
     if (note) {
-      const [x, y] = wire.middle, width = textWidth(note) + 4;
-      element.append(make("svg:rect", { class: "note", x: x - width / 2, y: y - 7, width, height: 14, rx: 3 }), label(note, [x, y], "note"));
+      const [x, y] = wire.middle,
+        width = textWidth(note) + 4;
+      element.append(
+        make("svg:rect", { class: "note", x: x - width / 2, y: y - 7, width, height: 14, rx: 3 }),
+        label(note, [x, y], "note"),
+      );
     }
   }
   return (wire.element = element);
@@ -117,10 +142,15 @@ function drawWire(wire, box) {
 /** An edge to the next step of a loop swings out to the side. */
 function drawCarried(link) {
   const side = (item) => [item.left + item.width, item.top + item.height / 2];
-  const [[x0, y0], [x1, y1]] = [side(link.from), side(link.to)], out = Math.max(x0, x1) + 30 + Math.abs(y0 - y1) / 10;
+  const [[x0, y0], [x1, y1]] = [side(link.from), side(link.to)],
+    out = Math.max(x0, x1) + 30 + Math.abs(y0 - y1) / 10;
   const wire = {
-    links: [link], ends: true, numeral: [x1 + 12, y1 - 10], middle: [out - 10, (y0 + y1) / 2],
-    path: `M${x0},${y0}C${out},${y0 + 14} ${out},${y1} ${x1 + 7},${y1}`, head: `M${x1},${y1}l8,-3.5v7Z`,
+    links: [link],
+    ends: true,
+    numeral: [x1 + 12, y1 - 10],
+    middle: [out - 10, (y0 + y1) / 2],
+    path: `M${x0},${y0}C${out},${y0 + 14} ${out},${y1} ${x1 + 7},${y1}`,
+    head: `M${x1},${y1}l8,-3.5v7Z`,
   };
   drawWire(wire, root).classList.add("carried");
   return wire;
@@ -137,7 +167,8 @@ function drawScene() {
   Object.assign(root, { left: 0, top: 0 });
   shownItems = visibleItems();
   shownWires = [];
-  for (const item of shownItems) Object.assign(item, { left: item.parent.left + item.x, top: item.parent.top + item.y });
+  for (const item of shownItems)
+    Object.assign(item, { left: item.parent.left + item.x, top: item.parent.top + item.y });
   for (const box of [root, ...shownItems.filter((item) => item.open)]) {
     for (const wire of box.wires.values()) {
       drawWire(wire, box);
@@ -164,7 +195,8 @@ const FORMATS = {
 function colourBy(what) {
   const amounts = shownItems.map((item) => (what && !item.open ? measure(item, what) : undefined));
   const usual = amounts.filter((amount) => amount > 0 && amount < 1e300).sort((a, b) => a - b);
-  const low = usual[0] ?? 1, high = usual.at(-1) ?? 1;
+  const low = usual[0] ?? 1,
+    high = usual.at(-1) ?? 1;
   shownItems.forEach(({ element }, index) => {
     const heat = Math.log(amounts[index] / low) / (Math.log(high / low) || 1);
     element.classList.toggle("heated", Boolean(what) && !shownItems[index].open);
