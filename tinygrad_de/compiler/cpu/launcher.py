@@ -25,7 +25,7 @@ from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import HostCall, Kernel, Launch, Loop, Plan
 from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.engine.modes import using
-from tinygrad_de.ops import DType, Shape
+from tinygrad_de.ops import PRIMITIVES, DType, Shape
 from tinygrad_de.ops.indexing import range_error
 from tinygrad_de.programs.program import Program
 
@@ -200,10 +200,11 @@ def _call_back(step: HostCall, place: Any, raised: list[BaseException], bases: i
         return _array_at(address, view.buffer.dtype, shape, view.strides)
 
     try:
-        # The kernel may be the user's: it gets copies, so that nothing it keeps points into the arena.
-        inputs = [array(*x).copy() for x in step.inputs]
+        op, inputs = step.step.op, [array(*x) for x in step.inputs]
+        if PRIMITIVES.get(op.name) is not op:  # A user's kernel gets copies, so nothing it keeps points into the arena.
+            inputs = [x.copy() for x in inputs]
         with using(trace=None):
-            results = get_backend("cpu").run(step.step.op.kernel, *inputs, **step.step.attributes)
+            results = get_backend("cpu").run(op.kernel, *inputs, **step.step.attributes)
         for output, result in zip(step.outputs, results if step.step.parts else [results], strict=True):
             array(*output)[...] = result
     except BaseException as error:  # ctypes would print it and carry on.

@@ -15,6 +15,9 @@ from tinygrad_de.compiler.memory import aligned_scratch
 from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.programs.program import Program
 
+# glibc returns freed memory to the system, to fault it in again on the next step, until it has seen a block this large.
+np.empty(31 << 20, np.uint8)
+
 
 def compile_strided(
     program: Program, examples: Sequence[np.ndarray], like: Mapping[int, int]

@@ -28,7 +28,8 @@ def _unchanged(mean: Tensor) -> Tensor:
     return mean
 
 
-JOINED: ContextVar[tuple[Callable[[Tensor], Tensor], float]] = ContextVar("joined", default=(_unchanged, 1))
+_ALONE = _unchanged, 1
+JOINED: ContextVar[tuple[Callable[[Tensor], Tensor], float]] = ContextVar("joined", default=_ALONE)
 """While processes share a batch: how to turn a mean over this share into one over the whole, and its size in shares."""
 
 
@@ -75,21 +76,40 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-@native(MANY_PASSES)
-def _running_norm(x: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    scale = 1 / sqrt(variance + eps)
-    return _affine(x - mean, scale if weight is None else scale * weight, bias)
-
-
-def _normalize_batch(
-    x: Tensor, weight: Any, bias: Any, eps: float, join: Callable[[Tensor], Tensor] = _unchanged
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Batch normalisation by the batch's own statistics, and those statistics."""
+def _batch_norm(
+    x: Tensor, statistics: list[Any], weight: Any, bias: Any, training: bool, momentum: Any, eps: float
+) -> tuple[Tensor, list[Tensor]]:
+    """The result and, in training, the next value of each of the running `statistics` that is not None."""
+    mean, variance, weight, bias = _aligned(
+        "batch_norm",
+        _channels("batch_norm", x),
+        x.ndim - 2,
+        running_mean=statistics[0],
+        running_var=statistics[1],
+        weight=weight,
+        bias=bias,
+    )
+    if not training:
+        if mean is None or variance is None:
+            raise ValueError("batch_norm: outside training it needs running_mean and running_var. Pass training=True")
+        scale = 1 / sqrt(variance + eps)
+        return _affine(x - mean, scale if weight is None else scale * weight, bias), []
+    join, shares = JOINED.get()
+    count = round(x.size // max(x.shape[1], 1) * shares)
+    if count < 2:
+        raise ValueError(
+            f"batch_norm: training needs more than one value per channel, but the input has shape {x.shape}. "
+            "Use a larger batch, or call .eval()"
+        )
+    if any(running is not None and not isinstance(running, Tensor) for running in statistics):
+        raise TypeError("batch_norm: training updates the running statistics, so make them with td.Tensor")
     centred, drift, scale, mean, variance = _standardize(x, join, (0, *range(2, x.ndim)), eps)
-    return _per_channel(centred, drift, scale, weight, bias), mean, variance
+    pairs = zip(statistics, (mean, variance * (count / (count - 1))))
+    updates = [old * (1 - momentum) + latest.reshape(-1) * momentum for old, latest in pairs if old is not None]
+    return _per_channel(centred, drift, scale, weight, bias), [update.detach() for update in updates]
 
 
-_normalize_own_batch = native(MANY_PASSES)(_normalize_batch)
+_batch_norm_alone = native(MANY_PASSES)(_batch_norm)
 
 
 def _channels(operation: str, x: Tensor) -> Shape:
@@ -121,38 +141,10 @@ def batch_norm(
     Training also moves the running statistics, if given, by `momentum` towards the mean and the unbiased variance.
     """
     (x,) = floats(x)
-    mean, variance, weight, bias = _aligned(
-        "batch_norm",
-        _channels("batch_norm", x),
-        x.ndim - 2,
-        running_mean=running_mean,
-        running_var=running_var,
-        weight=weight,
-        bias=bias,
-    )
-    if not training:
-        if mean is None or variance is None:
-            raise ValueError("batch_norm: outside training it needs running_mean and running_var. Pass training=True")
-        return _running_norm(x, mean, variance, weight, bias, eps)
-    join, shares = JOINED.get()
-    count = round(x.size // max(x.shape[1], 1) * shares)
-    if count < 2:
-        raise ValueError(
-            f"batch_norm: training needs more than one value per channel, but the input has shape {x.shape}. "
-            "Use a larger batch, or call .eval()"
-        )
-    if join is _unchanged:
-        y, mean, variance = _normalize_own_batch(x, weight, bias, eps)
-    else:
-        y, mean, variance = _normalize_batch(x, weight, bias, eps, join)
-    updates = []
-    for running, latest in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-        if isinstance(running, Tensor):
-            updates.append((running, running * (1 - momentum) + latest.reshape(-1) * momentum))
-        elif running is not None:
-            raise TypeError("batch_norm: training updates the running statistics, so make them with td.Tensor")
-    for running, value in updates:
-        running.assign(value)
+    statistics, compute = [running_mean, running_var], _batch_norm_alone if JOINED.get() == _ALONE else _batch_norm
+    y, updates = compute(x, statistics, weight, bias, training, momentum, eps)
+    for running, update in zip([running for running in statistics if isinstance(running, Tensor)], updates):
+        running.assign(update)
     return y
 
 
