@@ -39,6 +39,7 @@ def lower_contraction(
     left, right = (x.detail.strides for x in product(values).expression.inputs)
     user = work.only_user(step)
     folded = user is not None and user.op is movement.OVERLAP_ADD
+    unsuited = _unsuited(factors, labels, dict(zip(names, sizes)), user if folded else None)
     choices = rank_vectors(
         sizes,
         rank,
@@ -46,9 +47,9 @@ def lower_contraction(
         work.vector_bytes // step.dtype.itemsize,
         lambda side, axes: _repack_size(work, factors[side], own_axes(side, axes)),
         _wanted_axis(work, step, factors, (left, right)),
-        frozenset(map(names.index, _unsuited(factors, labels, dict(zip(names, sizes)), user if folded else None))),
+        frozenset(map(names.index, unsuited)),
     )
-    choice = work.habits.choose(choices)
+    choice = work.habits.choose(choices, doubtful=not unsuited and any(x.op is movement.WINDOWS for x in factors))
     values = [
         _repack(work, factors[side], own_axes(side, choice.axes)) if choice.repack[side] else values[side]
         for side in (0, 1)

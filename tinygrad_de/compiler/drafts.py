@@ -49,21 +49,26 @@ class Draft:
     def expressions(self) -> list[Expression]:
         return walk(root for store in self.stores for root in store.roots())
 
+    def views(self) -> list[View]:
+        """Those that it reads."""
+        return [view for store in self.stores for root in store.roots() for view in root.views]
+
     def loads(self) -> list[Expression]:
         return [x for x in self.expressions() if x.op == "load"]
 
     def launch(self, homes: dict[Buffer, Buffer]) -> Launch:
         """Number the operands and instructions. `homes` maps buffers to the arguments that they overwrite."""
         expressions = self.expressions()
-        views = [store.view for store in self.stores] + [x.detail for x in expressions if type(x.detail) is View]
-        groups = self._merged_axes(views)
+        groups = self._merged_axes([store.view for store in self.stores] + self.views())
+        innermost = [group[-1] for group in groups]
         sizes = self.shape + self.reduced
         operands: dict[tuple[Buffer, Shape], tuple[int, int]] = {}
         numbers: dict[Instruction, int] = {}
         positions: dict[Expression, int] = {}
 
         def strides_of(view: View) -> Shape:
-            return tuple([_stride(view, group[-1]) for group in groups])
+            strides = view.strides + (0,) * len(self.reduced)
+            return tuple([strides[axis] for axis in innermost])
 
         def place(view: View) -> tuple[int, int]:
             assert view.buffer is not None
@@ -77,6 +82,8 @@ class Draft:
                 instruction = Instruction(x.op, x.dtype, inputs, *place(x.detail))
             elif x.op == "index":
                 instruction = Instruction(x.op, x.dtype, inputs, offset=x.detail.offset, strides=strides_of(x.detail))
+            elif x.op == "mix":
+                instruction = Instruction(x.op, x.dtype, inputs, matrices=x.detail[0], cells=x.detail[1])
             else:
                 instruction = Instruction(x.op, x.dtype, inputs, number=x.detail)
             positions[x] = numbers.setdefault(instruction, len(numbers))
@@ -102,24 +109,26 @@ class Draft:
     def _merged_axes(self, views: list[View]) -> list[list[int]]:
         """The axes in memory order, in groups that every view walks as one axis."""
         sizes, rank = self.shape + self.reduced, len(self.shape)
-        largest_first = sorted(views, key=lambda view: -(view.buffer.size if view.buffer else 0))
+        if len(sizes) < 2:
+            return [[axis] for axis, size in enumerate(sizes) if size > 1]
+        largest_first = (
+            sorted(views, key=lambda view: -(view.buffer.size if view.buffer else 0)) if self.reduced else []
+        )
         groups: list[list[int]] = []
         for axes, guides in ((range(rank), views), (range(rank, len(sizes)), largest_first)):
-            steps = {axis: next((abs(s) for v in guides if (s := _stride(v, axis))), 0) for axis in axes}
+            padded = dict.fromkeys([view.strides + (0,) * (len(sizes) - len(view.strides)) for view in guides])
+            columns = list(zip(*padded))
+            steps = {axis: abs(next(filter(None, columns[axis]), 0)) for axis in axes if sizes[axis] > 1}
             previous = None
-            for axis in sorted((axis for axis in axes if sizes[axis] > 1), key=lambda axis: -steps[axis]):
+            for axis in sorted(steps, key=lambda axis: -steps[axis]):
                 if (
                     previous is not None
-                    and (previous in self.colliding) == (axis in self.colliding)
-                    and all(_stride(view, previous) == _stride(view, axis) * sizes[axis] for view in views)
                     and previous != self.vector
+                    and (previous in self.colliding) == (axis in self.colliding)
+                    and columns[previous] == tuple([stride * sizes[axis] for stride in columns[axis]])
                 ):
                     groups[-1].append(axis)
                 else:
                     groups.append([axis])
                 previous = axis
         return groups
-
-
-def _stride(view: View, axis: int) -> int:
-    return view.strides[axis] if axis < len(view.strides) else 0

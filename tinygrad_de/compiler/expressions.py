@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.elementwise import TRANSCENDENTAL
 
+_COSTS = dict.fromkeys(TRANSCENDENTAL, 20) | {"divide": 4, "sqrt": 4, "mix": 200}
+
 
 @dataclass(eq=False)
 class Buffer:
@@ -33,50 +35,57 @@ class Expression:
 
     `op` is an elementwise primitive's name, or one of: "literal" (`detail` is the number), "index" and "load"
     (`detail` is a View; a load's one input, if any, is added to the offset), and "sum", "max" and "min".
-    `weight` estimates the instructions in it, and `origin` is the traced step that it came from.
+    `weight` estimates the instructions in it, `views` are all those in it, and `origin` is the traced step
+    that it came from.
     """
 
-    __slots__ = ("detail", "dtype", "inputs", "op", "origin", "weight")
+    __slots__ = ("detail", "dtype", "inputs", "op", "origin", "views", "weight")
 
     def __init__(
         self, op: str, dtype: DType, inputs: Sequence[Expression] = (), detail: Any = None, origin: Any = None
     ) -> None:
         self.op, self.dtype, self.inputs, self.detail, self.origin = op, dtype, tuple(inputs), detail, origin
-        self.weight: int = (cost_of(op) + sum(x.weight for x in inputs)) if inputs else 0
+        weight = _COSTS.get(op, 1) if inputs else 0
+        views: tuple[View, ...] = ()
+        for x in inputs:
+            weight, views = weight + x.weight, views + x.views
+        if type(detail) is View:
+            views += (detail,)
+        self.weight: int = weight
+        self.views: tuple[View, ...] = views if len(views) <= 8 else tuple(dict.fromkeys(views))
 
     def with_inputs(self, inputs: Sequence[Expression], detail: Any) -> Expression:
         return Expression(self.op, self.dtype, inputs, detail, self.origin)
 
 
 def cost_of(op: str) -> int:
-    return 20 if op in TRANSCENDENTAL else 4 if op in ("divide", "sqrt") else 1
+    return _COSTS.get(op, 1)
 
 
 def walk(roots: Iterable[Expression]) -> list[Expression]:
     """Each distinct expression under `roots`, inputs first."""
     found: dict[Expression, None] = {}
-    waiting = [(root, False) for root in roots][::-1]
-    while waiting:
-        expression, expanded = waiting.pop()
-        if expanded or not expression.inputs:
-            found[expression] = None
-        elif expression not in found:
-            waiting.append((expression, True))
-            waiting.extend((x, False) for x in expression.inputs[::-1])
+    for root in roots:
+        path = [root]
+        while path:
+            for x in path[-1].inputs:
+                if x not in found:
+                    if x.inputs:
+                        path.append(x)
+                        break
+                    found[x] = None
+            else:
+                found[path.pop()] = None
     return list(found)
-
-
-def views_in(*roots: Expression) -> list[View]:
-    return [x.detail for x in walk(roots) if type(x.detail) is View]
 
 
 def rewrite(root: Expression, change: Callable[[Expression], Expression]) -> Expression:
     """Rebuild an expression, passing each part that has a view through `change`."""
-    if not root.inputs:
-        return change(root) if type(root.detail) is View else root
+    if not root.inputs or not root.views:
+        return change(root) if root.views else root
     rebuilt: dict[Expression, Expression] = {}
     for old in walk([root]):
-        new = old.with_inputs([rebuilt[x] for x in old.inputs], old.detail) if old.inputs else old
+        new = old.with_inputs([rebuilt[x] for x in old.inputs], old.detail) if old.inputs and old.views else old
         rebuilt[old] = change(new) if type(new.detail) is View else new
     return rebuilt[root]
 
@@ -114,14 +123,14 @@ class Value(NamedTuple):
 
     def reshaped(self, shape: Shape) -> Value | None:
         """None if some view's axes would have to merge and are not adjacent in memory."""
-        strides = {v.strides: _reshaped_strides(self.shape, v.strides, shape) for v in views_in(self.expression)}
+        strides = {v.strides: _reshaped_strides(self.shape, v.strides, shape) for v in self.expression.views}
         if None in strides.values():
             return None
         return self.moved(shape, lambda v: View(v.buffer, v.offset, strides[v.strides] or ()))
 
     def layouts(self) -> list[Shape]:
         """The order of the axes, outermost first, in each array of full size that this value reads."""
-        views = [v for v in views_in(self.expression) if v.buffer is not None]
+        views = [v for v in self.expression.views if v.buffer is not None]
         return [order_of(self.shape, v) for v in views if extent(self.shape, v.strides) == math.prod(self.shape)]
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, rewrite, views_in
+from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, rewrite
 from tinygrad_de.compiler.plan import HostCall, Loop, Plan, Step
 from tinygrad_de.ops import Shape
 
@@ -51,7 +51,7 @@ class Timeline:
             assert store.view.buffer is not None
             self.written_at[store.view.buffer] = position
             self.first_written_at.setdefault(store.view.buffer, position)
-            for view in views_in(*store.roots()):
+            for view in [view for root in store.roots() for view in root.views]:
                 if view.buffer is not None:
                     self.read_at[view.buffer] = max(position, self.read_at[view.buffer])
 
@@ -65,7 +65,7 @@ class Timeline:
         shape = tuple(value.shape[axis] for axis in kept)
         expression = value.arranged(shape, kept).expression if len(kept) < len(value.shape) else value.expression
         store = Store(View(view.buffer, 0, tuple(view.strides[axis] for axis in kept)), expression)
-        views = views_in(expression)
+        views = expression.views
         earliest = max([self.written_at.get(v.buffer, -1) for v in views if v.buffer is not None], default=-1)
         if overwrites is not None:
             earliest = max(earliest, self.read_at[overwrites], self.fallible_at)
@@ -82,7 +82,7 @@ class Timeline:
             self.add(Draft(shape, [store], device, open=value.view is None or not shape, weight=expression.weight))
         return Value.of(view, value.shape)
 
-    def _join(self, position: int, store: Store, views: list[View], neighbour: bool) -> bool:
+    def _join(self, position: int, store: Store, views: Sequence[View], neighbour: bool) -> bool:
         """Compute `store` in the kernel at `position`, from registers where it reads that kernel's results."""
         draft = self.work[position]
         assert isinstance(draft, Draft)
@@ -97,7 +97,7 @@ class Timeline:
             return False
         if neighbour and draft.shape:  # Side by side, two computations gain only if they read the same memory.
             large = {view.buffer for view in views if extent(draft.shape, view.strides) == math.prod(draft.shape)}
-            if draft.reduced or large.isdisjoint(load.detail.buffer for load in draft.loads()):
+            if draft.reduced or large.isdisjoint(view.buffer for view in draft.views()):
                 return False
         shifted: list[Expression] = []
 
@@ -105,7 +105,9 @@ class Timeline:
             shifted.extend(load.inputs if load.detail.buffer in own else ())
             return produced.get(load.detail, load)
 
-        joined = store._replace(value=rewrite(store.value, forward))
+        joined = (
+            store if own.isdisjoint(view.buffer for view in views) else Store(store.view, rewrite(store.value, forward))
+        )
         if shifted:
             return False
         self._note(position, [store])
@@ -124,7 +126,7 @@ class Timeline:
                     self.work[position] = Draft((), [], "cpu")
             elif item in self._required or (stores := [s for s in item.stores if s.view.buffer in needed]):
                 item.stores = item.stores if item in self._required else stores
-                needed.update(load.detail.buffer for load in item.loads())
+                needed.update(view.buffer for view in item.views() if view.buffer)
             else:
                 item.stores = []
 

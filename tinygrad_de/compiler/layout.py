@@ -24,11 +24,11 @@ class Habits:
         self.orders: dict[Shape, Shape] = {}
         self.attempt, self.alternatives = attempt, 0
 
-    def choose(self, choices: list["Choice"]) -> "Choice":
-        """The cheapest, except that in its n-th attempt at a program the first contraction takes the n-th."""
+    def choose(self, choices: list["Choice"], doubtful: bool) -> "Choice":
+        """The cheapest, except that in its n-th attempt at a program a `doubtful` first contraction takes the n-th."""
         if self.alternatives:
             return choices[0]
-        self.alternatives = sum(choice.cost <= 3 * choices[0].cost for choice in choices)
+        self.alternatives = sum(choice.cost <= 3 * choices[0].cost for choice in choices) if doubtful else 1
         return choices[self.attempt]
 
     def notice(self, value: Value) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from tinygrad_de.compiler import reductions
 from tinygrad_de.compiler.contractions import as_windows, lower_contraction
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, sliced, views_in
+from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, sliced
 from tinygrad_de.compiler.layout import Habits
 from tinygrad_de.compiler.loops import lower_loop
 from tinygrad_de.compiler.mixing import lower_mix
@@ -26,7 +26,7 @@ from tinygrad_de.ops import Shape, Spec, movement
 from tinygrad_de.ops.elementwise import ADD
 from tinygrad_de.programs.program import Program
 
-_ATTEMPTS = 3
+_ATTEMPTS = 2
 _MOST_PIECES = 6
 _MOST_STEPS_TO_RETRY = 1500
 
@@ -48,8 +48,8 @@ def lower_views(
 ) -> tuple[Plan, list[View]]:
     """As `lower`, with any layouts. Also returns those of the outputs.
 
-    The first contraction's layout spreads through the whole program, so its few best are tried, and the plan whose
-    kernels `cost` least is kept.
+    The first contraction's layout spreads through the whole program. For images with few channels no layout is always
+    best, so two are tried, and the plan whose kernels `cost` least is kept.
     """
     results = []
     for attempt in range(_ATTEMPTS if len(program.steps) < _MOST_STEPS_TO_RETRY else 1):
@@ -226,7 +226,7 @@ class Lowering(Workspace):
 
 def _innermost(value: Value) -> int:
     """The axis along which the largest array that a value reads is contiguous."""
-    views = [view for view in views_in(value.expression) if view.buffer is not None and 1 in view.strides]
+    views = [view for view in value.expression.views if view.buffer is not None and 1 in view.strides]
     largest = max(views, key=lambda view: extent(value.shape, view.strides), default=None)
     return len(value.shape) - 1 if largest is None else largest.strides.index(1)
 

@@ -30,13 +30,14 @@ class Instruction(NamedTuple):
     op               fields                     meaning
     ===============  =========================  =================================================================
     a primitive                                 that elementwise primitive
-    multiply_add                                a * b + c, rounded once where the processor can
     literal          number
     index            offset, strides            offset + sum(position * strides)
     load             operand, offset            an input, if any, is added to the offset
     sum, max, min                               its input, combined over the reduced axes; at most one in a kernel
     store            operand, offset, combine   the first input is the value, a second is added to the offset;
                                                 `combine` is None, or the primitive that joins it to what is there
+    mix              matrices, cells            see `mixing.py`. It stands between one load and one store, which
+                                                are the first of two squares; `cells` are the strides of those
     check            operand, bounds            unless low <= input < high, put the input in the operand and fail
     ===============  =========================  =================================================================
 
@@ -52,6 +53,8 @@ class Instruction(NamedTuple):
     number: Any = None
     strides: Shape = ()
     bounds: Shape = ()
+    matrices: Any = None
+    cells: Shape = ()
 
 
 class Kernel(NamedTuple):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Expression, Value, View, sliced, views_in
+from tinygrad_de.compiler.expressions import Expression, Value, View, sliced
 from tinygrad_de.compiler.fusion import Timeline, new_view
 from tinygrad_de.compiler.layout import split_count
 from tinygrad_de.compiler.plan import REDUCTIONS
@@ -52,7 +52,7 @@ def reduce(
     `vector` is given for a contraction: the axis of `terms` that its layouts were chosen for.
     """
     shape, sizes = terms.shape[:rank], terms.shape[rank:]
-    views = views_in(terms.expression)
+    views = terms.expression.views
     outer = max(
         range(rank, len(terms.shape)),
         key=lambda axis: (terms.shape[axis] > 1, axis != vector, max((abs(v.strides[axis]) for v in views), default=0)),

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from tinygrad_de.compiler.simplify import can_fail
+from tinygrad_de.compiler.simplify import can_fail, copy_of
 from tinygrad_de.engine.graph import next_order
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Primitive, Shape
@@ -40,7 +39,7 @@ class Rewriter:
         return Program.between(program.inputs, [self.new[y] for y in program.outputs], keep)
 
     def _like_step(self, inputs: list[Symbol]) -> Symbol:
-        made = copy.copy(self._step)
+        made = copy_of(self._step)
         made.inputs, made.order = tuple(inputs), next_order()
         self._originals[made] = self._originals[self._step]
         return made

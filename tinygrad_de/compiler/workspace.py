@@ -18,7 +18,6 @@ from tinygrad_de.compiler.expressions import (
     extent,
     order_of,
     sliced,
-    views_in,
     walk,
 )
 from tinygrad_de.compiler.fusion import Timeline, new_view
@@ -201,7 +200,7 @@ class Workspace(ABC):
 
 def _large_reads(value: Value) -> int:
     """How many arrays of its own size a value reads."""
-    views = {view for view in views_in(value.expression) if view.buffer is not None}
+    views = {view for view in value.expression.views if view.buffer is not None}
     return sum(extent(value.shape, view.strides) == math.prod(value.shape) for view in views)
 
 

@@ -49,12 +49,9 @@ class _Emitter:
         self.kernel, self.schedule, self.code = kernel, schedule, VectorMath()
         self.axes_of, self.reduction = kernel.axes_of(), kernel.reduction()
         self.summed, self.general = schedule.summed, schedule.parts == ANY_PARTS
-        loaded, stored = ({kernel.strides_of(x) for x in kernel.instructions if x.op == op} for op in ("load", "store"))
-        # If a result may lie where an input does, nothing is stored before all is loaded. General code cannot tell.
-        self.may_overwrite = self.general or not loaded.isdisjoint(stored)
         self.after_reduction: set[int] = set()
         for number, x in enumerate(kernel.instructions):
-            if x.op in (*REDUCTIONS, "store", "check") or not self.after_reduction.isdisjoint(x.inputs):
+            if x.op in (*REDUCTIONS, "store", "check", "mix") or not self.after_reduction.isdisjoint(x.inputs):
                 self.after_reduction.add(number)
         operands = [(self._argument(number), strides) for number, (_, strides) in enumerate(kernel.operands)]
         corner, order = Corner(operands, {}, {}, {}), schedule.order
@@ -251,15 +248,36 @@ class _Emitter:
         if self.reduction is not None:
             for point, total in zip(points, self._reduce(self.reduction, corner, points)):
                 corner.values[self._key(self.reduction, point)] = total
+        if any(x.op == "mix" for x in self.kernel.instructions):
+            for point in points:
+                self._mix(corner, point)
+            return []
         endings = [x for x in self.kernel.instructions if x.op in ("store", "check")]
         for point in points:
-            inputs: Iterable[list[Register]] = ([self._value(i, corner, point) for i in x.inputs] for x in endings)
-            for x, (value, *shifts) in zip(endings, list(inputs) if self.may_overwrite else inputs):
+            inputs = [[self._value(source, corner, point) for source in x.inputs] for x in endings]
+            for x, (value, *shifts) in zip(endings, inputs):
                 if x.op == "check":
                     self._check(x, value, corner)
                 else:
                     self._store(x, value, self._addresses(x, shifts, corner, point))
         return []
+
+    def _mix(self, corner: Corner, point: Point) -> None:
+        load, mix, store = self.kernel.instructions
+
+        def cell(x: Instruction, strides: Shape, *place: int) -> list[tuple[str, int]]:
+            return self._addresses(x, [self._distance(0, zip(strides, place))], corner, point)
+
+        def mixed(terms: Sequence[Register]) -> Sequence[Register]:
+            for matrix in mix.matrices:
+                terms = [self.code.combination(row, terms) for row in matrix]
+            return terms
+
+        span = range(len(mix.matrices[0][0]))
+        columns = [mixed([self._load(cell(load, mix.cells[:2], i, j), load) for i in span]) for j in span]
+        for a, row in enumerate(zip(*columns)):
+            for b, value in enumerate(mixed(row)):
+                self._store(store, value, cell(store, mix.cells[2:], a, b))
 
     def _store(self, x: Instruction, value: Register, addresses: list[tuple[str, int]]) -> None:
         code = self.code

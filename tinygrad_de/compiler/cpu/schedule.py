@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinygrad_de.compiler.cpu.target import Target
@@ -81,16 +82,10 @@ def _on_one_thread(kernel: Kernel, target: Target) -> tuple[Schedule, float]:
 
 def traffic(kernel: Kernel) -> int:
     """The bytes that a kernel reads and writes, each counted once."""
-    offsets: dict[int, set[int]] = {}
     for x in kernel.instructions:
-        if x.op in ("load", "store"):
-            offsets.setdefault(x.operand, set()).add(x.offset)
-    total = 0
-    for operand, starts in offsets.items():
-        dtype, strides = kernel.operands[operand]
-        reach = _span(kernel.sizes, strides) + max(starts) - min(starts)
-        total += min(len(starts) * extent(kernel.sizes, strides), reach) * dtype.itemsize
-    return total
+        if x.op == "mix":
+            return math.prod(kernel.sizes) * x.dtype.itemsize * (len(x.matrices[0][0]) ** 2 + len(x.matrices[-1]) ** 2)
+    return sum(min(extent(kernel.sizes, s), _span(kernel.sizes, s)) * dtype.itemsize for dtype, s in kernel.operands)
 
 
 def _span(sizes: Shape, strides: Shape) -> int:
@@ -156,37 +151,67 @@ def _is_long_chain(kernel: Kernel) -> bool:
     return sum(x.op in TRANSCENDENTAL for x in kernel.instructions) in (1, 2) and math.prod(kernel.sizes) >= 4096
 
 
+class _TileAxis(NamedTuple):
+    """How many registers lie along it, which factors vary along it, and how many of those have clashing rows."""
+
+    registers: int
+    in_left: bool
+    in_right: bool
+    clashing: int
+
+
+def _clashes(stride: int) -> bool:
+    """Rows that lie a multiple of 4 KB apart compete for one set of the cache."""
+    return stride > 0 and stride % 1024 == 0
+
+
+def _loads(axes: Sequence[_TileAxis], shape: Sequence[int]) -> tuple[int, int]:
+    left = right = 1
+    for axis, n in zip(axes, shape):
+        left, right = left * n if axis.in_left else left, right * n if axis.in_right else right
+    return left, right
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_tile(
+    axes: tuple[_TileAxis, ...], vectors: tuple[bool, ...], largest: int, registers: int
+) -> tuple[Shape, float]:
+    """Its shape, and the cycles for each multiply-add. `vectors` says which factors are loaded as vectors."""
+
+    def fits(shape: Shape) -> bool:
+        loads, sums = _loads(axes, shape), math.prod(shape)
+        held = min(loads) if max(loads) < sums else 1
+        scalars_held = held > 1 and not vectors[loads.index(held)]  # LLVM then needs one register more.
+        return sums <= largest and sums + held + (2 if scalars_held else 1) <= registers
+
+    @functools.cache
+    def pace(shape: Shape) -> float:
+        loads = _loads(axes, shape)
+        cache_traffic = sum([n * (0.15 if vector else 0.05) for n, vector in zip(loads, vectors)])
+        return max(math.prod(shape), sum(loads), _LATENCY) / 2 + cache_traffic + 0.3
+
+    def cycles(shape: Shape) -> float:
+        """For all tiles, the short ones at the edges included."""
+        kinds: list[tuple[int, Shape]] = [(1, ())]
+        drawbacks = 0
+        for axis, n in zip(axes, shape):
+            full, rest = divmod(axis.registers, n)
+            parts = [(full, n), (1, rest)] if rest else [(full, n)]
+            kinds = [(times * more, (*earlier, size)) for times, earlier in kinds for more, size in parts]
+            drawbacks += (rest > 0) + (axis.clashing if n > 2 else 0)  # Each kind of edge is more code to compile.
+        return sum([times * pace(kind) for times, kind in kinds]) * (1 + 0.02 * drawbacks)
+
+    shapes = [x for x in itertools.product(*[range(1, min(axis.registers, 12) + 1) for axis in axes]) if fits(x)]
+    fullest = max(map(math.prod, shapes))
+    best = min((shape for shape in shapes if 2 * math.prod(shape) >= fullest), key=cycles)
+    return best, cycles(best) / math.prod(axis.registers for axis in axes)
+
+
 def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tuple[Schedule, float]:
     sizes, rank = kernel.sizes, len(kernel.sizes) - kernel.reduced
     factors = kernel.factors()
     strides = [kernel.operands[kernel.instructions[x].operand][1] for x in factors]
     counts = [math.ceil(size / lanes) if axis == vector else size for axis, size in enumerate(sizes)]
-
-    def cycles(tile: dict[int, int]) -> float:
-        """For all tiles, the short ones at the edges included."""
-        total = 0.0
-        options = [[(counts[axis] // n, n), (1, counts[axis] % n)] for axis, n in tile.items()]
-        for choice in itertools.product(*options):
-            shape = [n for _, n in choice]
-            if 0 not in shape:
-                loads = [math.prod(n for axis, n in zip(tile, shape) if side[axis]) for side in strides]
-                loading = sum(n * (0.15 if side[vector] else 0.05) for n, side in zip(loads, strides))
-                pace = max(math.prod(shape), sum(loads), _LATENCY) / 2 + loading + 0.3
-                total += math.prod(times for times, _ in choice) * pace
-        # Every kind of edge tile is more code to compile.
-        edges = sum(counts[axis] % n > 0 for axis, n in tile.items())
-        # Rows that lie a multiple of 4 KB apart compete for one set of the cache.
-        clashes = sum(
-            n > 2 and side[axis] > 0 and side[axis] % 1024 == 0 for axis, n in tile.items() for side in strides
-        )
-        return total * math.prod(counts) / math.prod(counts[axis] for axis in tile) * (1 + 0.02 * (edges + clashes))
-
-    def fits(tile: dict[int, int]) -> bool:
-        loads = [math.prod(n for axis, n in tile.items() if side[axis]) for side in strides]
-        held = min(loads) if max(loads) < math.prod(tile.values()) else 1
-        # When the repeated scalars are the ones held, LLVM needs one register more.
-        spare = 1 + (held > 1 and not strides[loads.index(held)][vector])
-        return math.prod(tile.values()) + held + spare <= registers
 
     # A tile pays by using each load several times, so its axes are those that only one factor varies along.
     own = [[axis for axis in range(rank) if strides[side][axis] and not strides[1 - side][axis]] for side in (0, 1)]
@@ -195,14 +220,15 @@ def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tup
     pairs = {
         tuple(dict.fromkeys(pair)) for pair in itertools.product(own[0] or shared or own[1], own[1] or shared or own[0])
     }
-    small = math.prod(counts) < 2000  # Not worth a large tile's compile time.
-    tiles = [
-        dict(zip(pair, shape))
-        for pair in sorted(pairs)
-        for shape in itertools.product(*[range(1, min(counts[axis], 12) + 1) for axis in pair])
-        if math.prod(shape) <= (4 if small else registers)
-    ]
-    tile = min(filter(fits, tiles), key=cycles, default={})
+    largest = 4 if math.prod(counts) < 2000 else registers  # A small kernel is not worth a large tile's compile time.
+    tile: dict[int, int] = {}
+    cycles = math.inf
+    for pair in sorted(pairs) or [()]:
+        steps = [(counts[axis], strides[0][axis], strides[1][axis]) for axis in pair]
+        axes = [_TileAxis(n, bool(left), bool(right), _clashes(left) + _clashes(right)) for n, left, right in steps]
+        shape, each = _best_tile(tuple(axes), tuple(bool(side[vector]) for side in strides), largest, registers)
+        if each * math.prod(counts) < cycles:
+            tile, cycles = dict(zip(pair, shape)), each * math.prod(counts)
 
     # The factor in the outer loops stays in cache while the other streams past it.
     itemsize = kernel.instructions[factors[0]].dtype.itemsize
@@ -230,7 +256,7 @@ def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tup
         operand = kernel.instructions[factors[outer]].operand
         fitting &= sum(x.op in ("load", "store") and x.operand == operand for x in kernel.instructions) == 1
         plan = plan._replace(panel=(factors[outer], depth) if fitting else None)
-    return plan, cycles(tile)
+    return plan, cycles
 
 
 def _divided(kernel: Kernel, plan: Schedule, most: int) -> Schedule:

@@ -86,6 +86,8 @@ def _generalised(kernel: Kernel, plan: Schedule) -> tuple[Kernel, list[int]]:
             x = x._replace(offset=given(x.offset))
         elif x.op == "index":
             x = x._replace(offset=given(x.offset), strides=tuple(map(given, x.strides)))
+        elif x.op == "mix":
+            x = x._replace(cells=tuple(map(given, x.cells)))
         elif x.op == "check":
             x = x._replace(bounds=tuple(map(given, x.bounds)))
         elif x.op == "literal" and x.dtype == INT64:

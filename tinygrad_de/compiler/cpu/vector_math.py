@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,8 +40,6 @@ def _erf_polynomials() -> tuple[list[float], list[float]]:
 
 class VectorMath(Builder):
     def apply(self, name: str, dtype: DType, *inputs: Register) -> Register:
-        if name == "multiply_add":
-            return self.fmuladd(*inputs)
         return self.erf(*inputs) if name == "erf" else super().apply(name, dtype, *inputs)
 
     @_contracted
@@ -54,6 +52,16 @@ class VectorMath(Builder):
         exponent, fraction = self._split_exponential(horner(size - 1, far))
         scale = self._power_of_two(exponent)
         return self.where(size < 1, x * horner(x * x, near) + x, self.copysign(1 - (fraction * scale + scale), x))
+
+    def combination(self, weights: Sequence[float], terms: Sequence[Register]) -> Register:
+        """The weighted sum, with no work for weights of 0 and no product for those of 1."""
+        (weight, total), *rest = sorted(
+            (pair for pair in zip(weights, terms) if pair[0]), key=lambda pair: pair[0] != 1
+        )
+        total = total if weight == 1 else total * weight
+        for weight, term in rest:
+            total = total + term if weight == 1 else total - term if weight == -1 else self.fmuladd(term, weight, total)
+        return total
 
     def _bits(self, x: Register) -> Register:
         return self.convert("bitcast", x, np.dtype(f"i{x.dtype.itemsize}"))
