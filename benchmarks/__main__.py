@@ -1,9 +1,9 @@
-"""Time tinygrad_de beside PyTorch and JAX, print the table and save it as JSON.
+"""Time tinygrad_de beside PyTorch and JAX, print the tables and save them as JSON.
 
 Examples:
-  python -m benchmarks                          everything
+  python -m benchmarks                          the groups workloads, real, variants, resnet18, changing and overheads
+  python -m benchmarks sweep operations         other groups: sweep, recurring, endurance and operations
   python -m benchmarks net5 'conv*' --with jit,jax
-  python -m benchmarks workloads                a whole group: workloads, sweep or overheads
   python -m benchmarks.report                   put the saved results into docs/performance.md
 """
 
@@ -14,15 +14,27 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import overheads, report
+from benchmarks import changing, operations, overheads, peak, report
 from benchmarks.rows import CONTENDERS, all_rows
 from benchmarks.timing import measure
+
+USUAL_GROUPS = ["workloads", "real", "variants", "resnet18", "changing", "overheads"]
+
+
+def all_jobs(device, names, rounds):
+    """Triples of a group, a name, and a function that gives results."""
+    for row in all_rows(device):
+        yield row.group, row.name, lambda row=row: [measure(row, names, rounds)]
+    if device == "cpu":
+        yield from changing.jobs(names)
+        yield from (("overheads", name, job) for name, job in overheads.FIGURES.items())
+        yield "operations", "the op table", lambda: operations.results(names)
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("patterns", nargs="*", default=["*"], help="names of rows or groups, with wildcards")
+    parser.add_argument("patterns", nargs="*", default=USUAL_GROUPS, help="names of rows or groups, with wildcards")
     parser.add_argument("--with", dest="names", default=",".join(CONTENDERS), help="whom to time (%(default)s)")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=5, help="turns for each library; the median counts")
@@ -43,26 +55,22 @@ def main():
     def chosen(*names):
         return any(fnmatch.fnmatch(name, pattern) for name in names for pattern in arguments.patterns)
 
-    rows = [row for row in all_rows(arguments.device) if chosen(row.name, row.group)]
-    figures = [name for name in overheads.FIGURES if arguments.device == "cpu" and chosen(name, "overheads")]
+    jobs = [job for job in all_jobs(arguments.device, arguments.names, arguments.rounds) if chosen(*job[:2])]
     if arguments.list:
-        print(*[f"{row.group}: {row.name}" for row in rows], *[f"overheads: {name}" for name in figures], sep="\n")
+        print(*[f"{group}: {name}" for group, name, _ in jobs], sep="\n")
         return
-    if not rows and not figures:
-        sys.exit(f"no row matches {' '.join(arguments.patterns)}. See the names with --list")
+    if not jobs:
+        sys.exit(f"no row matches {' '.join(arguments.patterns)}. See the names with --list '*'")
     results = {"machine": report.describe_machine(arguments.device), "rounds": arguments.rounds}
-    results |= {"rows": [], "overheads": [], "failed": []}
-    jobs = [("rows", row.name, lambda row=row: [measure(row, arguments.names, arguments.rounds)]) for row in rows]
-    jobs += [("overheads", name, overheads.FIGURES[name]) for name in figures]
-    for kind, name, job in jobs:
+    results |= {"peak": peak.flops() if arguments.device == "cpu" else None, "rows": [], "overheads": [], "failed": []}
+    for _, name, job in jobs:
         try:
-            found = list(job())
+            for result in job():
+                results["rows" if "timings" in result else "overheads"].append(result)
+                print(report.progress_line(result), flush=True)
         except Exception:  # One broken row should not cost the others. The exit status reports it.
             traceback.print_exc()
             results["failed"].append(name)
-            continue
-        results[kind] += found
-        print(*map(report.progress_line, found), sep="\n", flush=True)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(json.dumps(results, indent=1))
     print(f"\n{report.markdown(results)}\nSaved in {arguments.output}")

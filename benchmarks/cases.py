@@ -46,7 +46,6 @@ class Case:
         task: "train" (forward, backward and update), "infer", "per_sample" (each example's gradient) or "hvp" (the
             loss's Hessian by the parameters, times the parameters).
         numpy_inputs: Each step is given NumPy arrays, and not the library's own.
-        targets: The speed-ups to reach: of `jit` over the fastest peer, and of eager over PyTorch eager.
     """
 
     name: str
@@ -59,7 +58,6 @@ class Case:
     dtype: str = "float32"
     vocabulary: int = 0
     numpy_inputs: bool = False
-    targets: tuple[float | None, float | None] = (1, None)
 
     @property
     def has_images(self):

@@ -7,11 +7,13 @@ import numpy as np
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from benchmarks import networks
-from benchmarks.cases import LEARNING_RATES, training_step
+from benchmarks.cases import training_step
 from benchmarks.libraries import ours
 from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, Row
 from tinygrad_de import nn, optim
 
+RATE = 1e-4
+"""Adam turns rounding errors in tiny gradients into whole steps, so the libraries agree only at a low rate."""
 _OURS = networks.Library(td, nn, F, td.segment_sum, lambda f, x: td.grad(lambda x: f(x).sum())(x))
 
 
@@ -26,7 +28,7 @@ def starting_weights(network):
 
 def our_runners(network, jit):
     model, loss = _our_model(network)
-    step = training_step(functools.partial(loss, model), optim.Adam(model.parameters(), lr=LEARNING_RATES["Adam"]))
+    step = training_step(functools.partial(loss, model), optim.Adam(model.parameters(), lr=RATE))
     yield ours.runner(td.jit(step) if jit else step, [tuple(map(td.Tensor, x)) for x in network.batches()], "cpu")
 
 
@@ -52,7 +54,7 @@ def pytorch_runners(network, compiled=False):
         model, loss = network.make(networks.Library(torch, torch.nn, torch.nn.functional, segment_sum, slope))
         model.load_state_dict({name: torch.from_numpy(np.array(array)) for name, array in weights.items()})
         loss = functools.partial(loss, model.to(memory_format=layout))
-        optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATES["Adam"], fused=True)
+        optimizer = torch.optim.Adam(model.parameters(), lr=RATE, fused=True)
         step = training_step(pytorch.compile_afresh(loss) if compiled else loss, optimizer)
         converted = [tuple(convert(array, layout) for array in batch) for batch in batches]
         yield pytorch.runner(step, converted, "cpu", pytorch.CORES, f", {layout}".replace("torch.", ""))
@@ -61,7 +63,7 @@ def pytorch_runners(network, compiled=False):
 def _jax_runners(name, network):
     from benchmarks.libraries import jax_steps
 
-    yield jax_steps.network_runner(name, starting_weights(network), network.batches())
+    yield jax_steps.network_runner(name, starting_weights(network), network.batches(), RATE)
 
 
 def contenders_for(name, network):
@@ -81,4 +83,4 @@ def contenders_for(name, network):
 def rows(device):
     for group, table in {"real": networks.REAL, "variants": networks.VARIANTS}.items() if device == "cpu" else ():
         for name, network in table.items():
-            yield Row(name, group, contenders_for(name, network))
+            yield Row(name, group, contenders_for(name, network), counts_products=True)

@@ -1,33 +1,23 @@
 """Costs besides the time of a step: tiny operations, importing, compiling a long program, and memory."""
 
-import os
 import statistics
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
 import tinygrad_de as td
-from benchmarks import training
+import tinygrad_de.nn.functional as F
+from benchmarks import networks, training
+from benchmarks.figures import call_in_new_process, figure, in_new_process, megabytes
+from benchmarks.network_rows import contenders_for
 from benchmarks.rows import from_case
-from benchmarks.timing import EAGER, JIT, TORCH, Row, measure
+from benchmarks.timing import EAGER, JIT, TORCH, Row, Runner, measure
 from benchmarks.workloads import WORKLOADS
 from tinygrad_de import nn, optim
 
 CHAIN_LINKS, UNROLLED_STEPS, MEMORY_STEPS, LONG_RUN = 50, 200, 10, 100_000
-
-
-def _figure(name, unit, value, limit, against="the target"):
-    return {"name": name, "unit": unit, "value": value, "limit": limit, "against": against}
-
-
-def _in_new_process(code, **environment):
-    """The numbers that some Python code prints."""
-    root = Path(__file__).parent.parent
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=root, env=os.environ | environment, text=True)
-    return [float(word) for word in output.split()]
+LONG_SEQUENCE, LARGE_SIDE = 8192, 2048
 
 
 def tiny_operation():
@@ -54,13 +44,13 @@ def tiny_operation():
     }
     timings = measure(Row("chain", "overheads", contenders), contenders, rounds=7)["timings"]
     own, theirs = (timings[name]["seconds"] * 1e6 / (3 * CHAIN_LINKS) for name in contenders)
-    yield _figure("An eager operation on 8 elements, with its backward", "µs", own, theirs / 2, "half of PyTorch's")
+    yield figure("An eager operation on 8 elements, with its backward", "µs", own, theirs, "PyTorch")
 
 
 def import_time():
     code = "import numpy, time; start = time.perf_counter(); import tinygrad_de; print(time.perf_counter() - start)"
-    seconds = [_in_new_process(code, PYTHONDONTWRITEBYTECODE="")[0] for _ in range(6)][1:]  # The first writes bytecode.
-    yield _figure("`import tinygrad_de` after NumPy", "ms", statistics.median(seconds) * 1e3, 60)
+    seconds = [in_new_process(code, PYTHONDONTWRITEBYTECODE="")[0] for _ in range(6)][1:]  # The first writes bytecode.
+    yield figure("`import tinygrad_de` after NumPy", "ms", statistics.median(seconds) * 1e3)
 
 
 def unrolled_compile():
@@ -80,56 +70,72 @@ def unrolled_compile():
 
     xs, start = td.randn((UNROLLED_STEPS, 16, 8)), time.perf_counter()
     step(xs)
-    yield _figure(
-        f"First `jit` call of an RNN unrolled for {UNROLLED_STEPS} steps", "s", time.perf_counter() - start, 3
-    )
-
-
-def _megabytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+    yield figure(f"First `jit` call of an RNN unrolled for {UNROLLED_STEPS} steps", "s", time.perf_counter() - start)
 
 
 def _runner(workload, contender):
+    if workload in networks.REAL:
+        return next(contenders_for(workload, networks.REAL[workload])[contender]())
     return next(from_case(WORKLOADS[workload], "", "cpu").contenders[contender]())
 
 
 def _print_peak(workload, contender):
     _runner("net2", contender).run(MEMORY_STEPS)  # The baseline includes all that a library loads on first use.
-    baseline = _megabytes("VmRSS")
+    baseline = megabytes("VmRSS")
     _runner(workload, contender).run(MEMORY_STEPS)
-    print(_megabytes("VmHWM") - baseline)
+    print(megabytes("VmHWM") - baseline)
+
+
+def _print_attention_peak():
+    _runner("net2", JIT).run(MEMORY_STEPS)
+    baseline, inputs = megabytes("VmRSS"), [td.randn(1, 4, LONG_SEQUENCE, 32) for _ in range(3)]
+    td.jit(td.grad(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True).sum(), (0, 1, 2)))(*inputs)
+    print(megabytes("VmHWM") - baseline)
 
 
 def _print_growth(workload, contender):
     runner = _runner(workload, contender)
     runner.run(1000)
-    early = _megabytes("VmRSS")
+    early = megabytes("VmRSS")
     for _ in range(LONG_RUN // 1000):
         runner.run(1000)
-    print(_megabytes("VmRSS") - early)
+    print(megabytes("VmRSS") - early)
 
 
 def _memory(function, *arguments):
-    return _in_new_process(f"from benchmarks import overheads; overheads.{function.__name__}{arguments!r}")[0]
+    return call_in_new_process(function, *arguments)[0]
 
 
 def peak_memory():
     """The highest resident size while the model is built, compiled and trained, above that of the warmed-up library."""
-    for workload in list(WORKLOADS)[1:]:
-        limit = _memory(_print_peak, workload, TORCH)
+    for workload in ("mlp", "lenet", *networks.REAL):
+        theirs = _memory(_print_peak, workload, TORCH)
         for contender in (JIT, EAGER):
             peak = _memory(_print_peak, workload, contender)
-            yield _figure(f"Peak memory of {workload} above the baseline, {contender}", "MB", peak, limit, "PyTorch's")
+            yield figure(f"Peak memory of {workload}, {contender}", "MB", peak, theirs, "PyTorch")
+    name = f"Peak memory of causal attention and its gradients, length {LONG_SEQUENCE}, 4 heads of 32, jit"
+    yield figure(name, "MB", _memory(_print_attention_peak))
+
+
+def large_product():
+    a, b = (np.random.default_rng(seed).standard_normal((LARGE_SIDE,) * 2, np.float32) for seed in range(2))
+    contenders = {
+        JIT: lambda: [Runner(td.jit(td.matmul), [(td.Tensor(a), td.Tensor(b))], td.Tensor.numpy)],
+        "numpy": lambda: [Runner(np.matmul, [(a, b)], np.asarray)],
+    }
+    timings = measure(Row("product", "overheads", contenders), contenders, rounds=5)["timings"]
+    own, theirs = (2e-9 * LARGE_SIDE**3 / timings[name]["seconds"] for name in contenders)
+    yield figure(f"A product of two {LARGE_SIDE}x{LARGE_SIDE} matrices, jit", "GFLOP/s", own, theirs, "NumPy")
 
 
 def memory_growth():
     for workload, contender in (("net5", JIT), ("net2", EAGER)):
         growth = _memory(_print_growth, workload, contender)
-        yield _figure(f"Memory gained in {LONG_RUN:,} steps of {workload}, {contender}", "MB", growth, 1)
+        yield figure(f"Memory gained in {LONG_RUN:,} steps of {workload}, {contender}", "MB", growth)
 
 
 FIGURES = {"tiny operation": tiny_operation, "import time": import_time, "unrolled compile": unrolled_compile}
+FIGURES["large product"] = large_product
 if sys.platform == "linux":  # Memory is read from /proc.
     FIGURES |= {"peak memory": peak_memory, "memory growth": memory_growth}
 FIGURES |= training.FIGURES

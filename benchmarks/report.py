@@ -8,12 +8,23 @@ import platform
 import re
 from pathlib import Path
 
-from benchmarks.timing import EAGER, JIT, TORCH, speedups
+from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, speedups
 
 RESULTS = Path("output/benchmarks.json")
 START, END = "<!-- benchmarks: start -->", "<!-- benchmarks: end -->"
-TITLES = {JIT: "`jit`", EAGER: "Eager", TORCH: "PyTorch", "torch-graph": "PyTorch, CUDA graph", "jax": "JAX"}
+TITLES = {JIT: "`jit`", EAGER: "Eager", TORCH: "PyTorch", COMPILED: "`torch.compile`"}
+TITLES |= {"torch-graph": "PyTorch, CUDA graph", "jax": "JAX"}
 SPEEDUPS = ("jit against the fastest peer", "Eager against PyTorch")
+GROUPS = {
+    "workloads": "Small networks",
+    "real": "Networks of real size",
+    "variants": "The same in other sizes",
+    "resnet18": "ResNet-18",
+    "sweep": "Sweep",
+    "changing": "300 steps, each of a new shape",
+    "recurring": "3,000 steps of 60 shapes",
+}
+CHARTED = ("workloads", "real", "variants", "resnet18", "changing", "recurring")
 
 
 def describe_machine(device):
@@ -34,10 +45,8 @@ def _number(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 1 else f"{value:.2f}"
 
 
-def _speedup(value, target):
-    if value is None:
-        return ""
-    return f"{value:.2f}x" + ("" if target is None else f" ({target:g}x{', **missed**' * (value < target)})")
+def _ratio(value):
+    return "" if value is None else f"{value:.2f}x"
 
 
 def _table(header, lines):
@@ -45,45 +54,61 @@ def _table(header, lines):
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *lines))
 
 
-def _cells(row, names, key, scale):
+def _cells(row, names, key, scale=1):
     return [_number(row["timings"][name][key] * scale) if name in row["timings"] else "" for name in names]
+
+
+def _compared(figure):
+    return f"{_number(figure['other'])} {figure['unit']} ({figure['against']})" if figure["against"] else ""
 
 
 def progress_line(result):
     if "timings" not in result:
-        return f"{result['name']}: {_number(result['value'])} {result['unit']} (limit {_number(result['limit'])})"
+        return f"{result['name']}: {_number(result['value'])} {result['unit']}  {_compared(result)}"
     times = [f"{name} {_number(timing['seconds'] * 1e6)}" for name, timing in result["timings"].items()]
     ratios = [f"{name} {value:.2f}x" for name, value in zip((JIT, EAGER), speedups(result)) if value]
-    return f"{result['name']}: {', '.join(times)} µs" + f" -> {', '.join(ratios)}" * bool(ratios)
+    return f"{result['name']}: {', '.join(times)} µs; {', '.join(ratios)}"
+
+
+def _group_tables(group, rows, peak):
+    names = [name for name in TITLES if any(name in row["timings"] for row in rows)]
+    header = [GROUPS.get(group, group), *map(TITLES.get, names), *SPEEDUPS]
+    lines = [[row["name"], *_cells(row, names, "seconds", 1e6), *map(_ratio, speedups(row))] for row in rows]
+    if peak and all("flops" in row for row in rows):
+        header.append("`jit`'s share of the peak")
+        for line, row in zip(lines, rows):
+            line.append(f"{row['flops'] / row['timings'][JIT]['seconds'] / peak:.0%}")
+    yield _table(header, lines)
+    compilers = [name for name in names if name in (JIT, COMPILED, "jax")]
+    if group in ("workloads", "real") and compilers:
+        lines = [[row["name"], *_cells(row, compilers, "first_call")] for row in rows]
+        yield _table(["First call, in seconds", *map(TITLES.get, compilers)], lines)
+    if group == "changing":
+        lines = [[row["name"], *_cells(row, names, "megabytes")] for row in rows]
+        yield _table(["Megabytes gained in those steps", *map(TITLES.get, names)], lines)
+
+
+def _slow_operations(rows):
+    """Of the many rows, only those that are slower than PyTorch at the large size."""
+    large = [row for row in rows if row["name"].endswith(", large") and TORCH in row["timings"]]
+    slow = sorted((row for row in large if min(filter(None, speedups(row))) < 1), key=lambda row: row["name"])
+    lines = [[row["name"].removesuffix(", large"), *map(_ratio, speedups(row))] for row in slow]
+    return _table([f"Slower than PyTorch: {len(slow)} of {len(large)} operations", "`jit`", "Eager"], lines)
 
 
 def markdown(results):
+    peak = results.get("peak")
     sections = [
         f"Measured on {results['machine']}. Times are microseconds a step, medians of {results['rounds']} interleaved "
-        "rounds. Targets are in brackets.\n"
+        "rounds." + (f" The processor's peak is {peak / 1e9:.0f} GFLOP/s.\n" if peak else "\n")
     ]
-    for group in dict.fromkeys(row["group"] for row in results["rows"]):
+    groups = dict.fromkeys(row["group"] for row in results["rows"])
+    for group in [*[name for name in GROUPS if name in groups], *[name for name in groups if name not in GROUPS]]:
         rows = [row for row in results["rows"] if row["group"] == group]
-        names = [name for name in TITLES if any(name in row["timings"] for row in rows)]
-        lines = [
-            [row["name"], *_cells(row, names, "seconds", 1e6), *map(_speedup, speedups(row), row["targets"])]
-            for row in rows
-        ]
-        sections.append(_table([group.capitalize(), *map(TITLES.get, names), *SPEEDUPS], lines))
-        compilers = [name for name in names if name in (JIT, "jax")]
-        if group == "workloads" and compilers:
-            lines = [[row["name"], *_cells(row, compilers, "first_call", 1)] for row in rows]
-            sections.append(_table(["First call, in seconds", *map(TITLES.get, compilers)], lines))
+        sections += [_slow_operations(rows)] if group == "operations" else _group_tables(group, rows, peak)
     if results["overheads"]:
-        lines = [
-            [
-                x["name"],
-                f"{_number(x['value'])} {x['unit']}" + ", **missed**" * (x["value"] > x["limit"]),
-                f"{_number(x['limit'])} {x['unit']} ({x['against']})",
-            ]
-            for x in results["overheads"]
-        ]
-        sections.append(_table(["Overheads", "Measured", "Limit"], lines))
+        lines = [[x["name"], f"{_number(x['value'])} {x['unit']}", _compared(x)] for x in results["overheads"]]
+        sections.append(_table(["Other figures", "Measured", "Compared with"], lines))
     if results["failed"]:
         sections.append(f"These failed to run: {', '.join(results['failed'])}.\n")
     return "\n".join(sections)
@@ -112,8 +137,8 @@ def update_page(page, results):
     """Replace what lies between the page's markers, or add it at the end. The rest of the page stays."""
     chart = Path("images") / f"{page.stem}.png"
     body = markdown(results)
-    if results["rows"]:
-        draw_chart(results["rows"], page.parent / chart)
+    if rows := [row for group in CHARTED for row in results["rows"] if row["group"] == group]:
+        draw_chart(rows, page.parent / chart)
         body = f"![The speed-up of each row]({chart.as_posix()})\n\n{body}"
     text = page.read_text() if page.exists() else "# Performance\n"
     before, _, rest = text.partition(START)

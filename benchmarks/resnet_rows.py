@@ -4,7 +4,6 @@ The weights are random, which takes the same time as trained ones and needs no d
 """
 
 import functools
-import itertools
 
 import numpy as np
 
@@ -12,7 +11,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from benchmarks.cases import training_step
 from benchmarks.libraries import ours
-from benchmarks.timing import EAGER, JIT, TORCH, Row
+from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, Row
 from examples.resnet18 import ResNet18, pytorch_forward
 from tinygrad_de import optim
 
@@ -40,19 +39,19 @@ def _our_runners(size, training, device, jit):
     yield ours.runner(td.jit(step) if jit else step, [tuple(td.Tensor(x, device=device) for x in _batch(size))], device)
 
 
-def _pytorch_step(training, convert):
+def _pytorch_step(training, convert, prepare):
     import torch
 
     model = _model()
     weights = {name: convert(tensor.numpy()) for name, tensor in model.state_dict().items()}
     if not training:
-        return torch.inference_mode()(lambda x, y: pytorch_forward(weights, x))
+        return torch.inference_mode()(prepare(lambda x, y: pytorch_forward(weights, x)))
     parameters = [weights[name].requires_grad_() for name, _ in model.named_parameters()]
     optimizer = torch.optim.SGD(parameters, fused=True, **SGD)
-    return _training_step(lambda x: pytorch_forward(weights, x, training=True), optimizer, torch.nn.functional)
+    return _training_step(prepare(lambda x: pytorch_forward(weights, x, training=True)), optimizer, torch.nn.functional)
 
 
-def _pytorch_runners(size, training, device):
+def _pytorch_runners(size, training, device, compiled=False):
     import torch
 
     from benchmarks.libraries import pytorch
@@ -61,9 +60,10 @@ def _pytorch_runners(size, training, device):
         tensor = torch.from_numpy(array).to(device)
         return tensor.contiguous(memory_format=torch.channels_last) if channels_last and array.ndim == 4 else tensor
 
-    for threads, channels_last in itertools.product(pytorch.thread_counts(device), (False, True)):
+    threads, prepare = pytorch.thread_counts(device)[-1], pytorch.compile_afresh if compiled else lambda x: x
+    for channels_last in (True,) if compiled else (False, True):
         in_layout = functools.partial(convert, channels_last=channels_last)
-        step, batch = _pytorch_step(training, in_layout), tuple(map(in_layout, _batch(size)))
+        step, batch = _pytorch_step(training, in_layout, prepare), tuple(map(in_layout, _batch(size)))
         yield pytorch.runner(step, [batch], device, threads, ", channels last" * channels_last)
 
 
@@ -73,5 +73,11 @@ def rows(device):
             EAGER: functools.partial(_our_runners, size, training, device, jit=False),
             JIT: functools.partial(_our_runners, size, training, device, jit=True),
             TORCH: functools.partial(_pytorch_runners, size, training, device),
+            COMPILED: functools.partial(_pytorch_runners, size, training, device, compiled=True),
         }
-        yield Row(f"resnet18 {'train' if training else 'infer'} batch {size}", "resnet18", contenders)
+        yield Row(
+            f"resnet18 {'train' if training else 'infer'} batch {size}",
+            "resnet18",
+            contenders,
+            counts_products=device == "cpu",
+        )

@@ -10,11 +10,10 @@ from pathlib import Path
 
 from benchmarks.libraries import ours
 from benchmarks.sweep import SWEEP
-from benchmarks.timing import EAGER, JIT, TORCH, Row
+from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, Row
 from benchmarks.workloads import WORKLOADS
 
-CONTENDERS = (EAGER, JIT, TORCH, "torch-graph", "jax")
-GPU_TARGETS = {"net2": 2, "net5": 2, "local": 2}
+CONTENDERS = (EAGER, JIT, TORCH, COMPILED, "torch-graph", "jax")
 
 
 def _peer(name):
@@ -31,9 +30,11 @@ def from_case(case, group, device):
     }
     if device != "cpu":
         contenders["torch-graph"] = lambda: _peer("pytorch").graph_runners(case, device)
+    elif case.task in ("train", "infer") and not case.numpy_inputs:
+        contenders[COMPILED] = lambda: _peer("pytorch").compiled_runners(case, device)
     steady = replace(case, layers=tuple(x for x in case.layers if x.name != "Dropout"))
     checked_by = None if steady == case else from_case(steady, group, device)
-    return Row(case.name, group, contenders, case.targets, checked_by)
+    return Row(case.name, group, contenders, checked_by)
 
 
 def all_rows(device):
@@ -42,8 +43,7 @@ def all_rows(device):
         yield from (from_case(case, "sweep", device) for case in SWEEP)
     else:
         for case in WORKLOADS.values():
-            own = replace(case, targets=(GPU_TARGETS.get(case.name, 1), None))
-            larger = replace(own, name=f"{case.name} x16", shape=(16 * case.shape[0], *case.shape[1:]))
-            yield from (from_case(sized, "workloads", device) for sized in (own, larger))
+            larger = replace(case, name=f"{case.name} x16", shape=(16 * case.shape[0], *case.shape[1:]))
+            yield from (from_case(sized, "workloads", device) for sized in (case, larger))
     for path in sorted(Path(__file__).parent.glob("*_rows.py")):
         yield from importlib.import_module(f"benchmarks.{path.stem}").rows(device)

@@ -63,8 +63,5 @@ SWEEP = [
     Case("inference", mlp(64, 100, 10), (1, 64), task="infer"),
     Case("inference x10", mlp(200, 330, 10), (1, 200), task="infer"),  # The batch stays 1, so the weights grow.
     Case("inference lenet", LENET, (1, 1, 28, 28), task="infer"),
-    *[
-        replace(WORKLOADS[name], name=f"{name} from NumPy", numpy_inputs=True, targets=(1, None))
-        for name in ("net2", "net5")
-    ],
+    *[replace(WORKLOADS[name], name=f"{name} from NumPy", numpy_inputs=True) for name in ("net2", "net5")],
 ]

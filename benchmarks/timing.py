@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import tinygrad_de as td
 from tinygrad_de.programs.trees import flatten
 
 JIT, EAGER, TORCH, COMPILED = "jit", "eager", "torch", "torch-compile"
@@ -71,16 +72,17 @@ class Row:
 
     Attributes:
         contenders: By name, a function that gives a library's runners; the fastest counts. Ours are "jit" and
-            "eager", the peers "torch", "jax" and "torch-graph". All start from the same weights and data.
-        targets: The speed-ups to reach: of `jit` over the fastest peer, and of eager over PyTorch eager.
+            "eager", the peers "torch", "torch-compile", "jax" and "torch-graph". All start from the same weights
+            and data.
         checked_by: If the results are random, a row without the randomness to compare the libraries on.
+        counts_products: Whether to report the arithmetic in the jitted step's products.
     """
 
     name: str
     group: str
     contenders: dict[str, Callable[[], Iterable[Runner]]]
-    targets: tuple[float | None, float | None] = (1, None)
     checked_by: "Row | None" = None
+    counts_products: bool = False
 
 
 @dataclass
@@ -94,7 +96,7 @@ class _Entry:
 def _start(row, names):
     """Make every runner and take its first steps. Raises if their results disagree."""
     if row.checked_by:
-        _start(row.checked_by, names)
+        _start(row.checked_by, [name for name in names if name != COMPILED])
     entries, expected = {}, None
     for name in names:
         for runner in row.contenders[name]():
@@ -136,7 +138,11 @@ def measure(row, names, rounds):
         name: {"seconds": statistics.median(x.seconds), "first_call": x.first_call, "setting": x.runner.setting}
         for name, x in best.items()
     }
-    return {"name": row.name, "group": row.group, "targets": row.targets, "timings": timings}
+    result = {"name": row.name, "group": row.group, "timings": timings}
+    if row.counts_products and JIT in best:
+        runner = best[JIT].runner
+        result["flops"] = sum(kernel.flops for kernel in td.profile(runner.step, *runner.batches[0]).kernels)
+    return result
 
 
 def speedups(result):

@@ -1,7 +1,5 @@
 """What `td.fit` costs: against a jitted loop written by hand, and pattern by pattern against JAX's `lax.scan`.
 
-    python -m benchmarks.training
-
 Figures are medians over epochs, shuffling included, compiling left out. The contenders take turns epoch by epoch.
 """
 
@@ -14,6 +12,7 @@ import numpy as np
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
+from benchmarks.figures import figure
 from tinygrad_de import nn, optim
 
 GENERATOR = np.random.default_rng(0)
@@ -91,10 +90,6 @@ def against_jax(epochs):
     return times
 
 
-def _figure(name, seconds, limit, against):
-    return {"name": name, "unit": "ms", "value": 1e3 * float(seconds), "limit": 1e3 * float(limit), "against": against}
-
-
 def fit_overhead():
     mlp = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10))
     for name, model, shape, examples, batch_size, kind, epochs in [
@@ -104,18 +99,13 @@ def fit_overhead():
     ]:
         ours, theirs = against_hand_written_loop(model, shape, examples, batch_size, kind, epochs)
         name = f"fit, an epoch of {name}: {examples} examples in batches of {batch_size}"
-        yield _figure(name, ours, 1.2 * theirs, f"a jitted loop's {1e3 * theirs:.3g} ms, plus 20%")
+        yield figure(name, "ms", 1e3 * ours, 1e3 * theirs, "a jitted loop")
 
 
 def pattern_by_pattern():
     ours, theirs = against_jax(epochs=15)
     name = f"fit, an epoch of Net-2: {USPS_SIZE} examples one by one"
-    yield _figure(name, ours, theirs / 2, f"half of the {1e3 * theirs:.3g} ms of JAX's lax.scan")
+    yield figure(name, "ms", 1e3 * ours, 1e3 * theirs, "JAX's `lax.scan`")
 
 
 FIGURES = {"fit overhead": fit_overhead, "pattern by pattern": pattern_by_pattern}
-
-if __name__ == "__main__":
-    for figures in FIGURES.values():
-        for figure in figures():
-            print("{name}: {value:.3g} ms; the limit is {limit:.3g} ms, {against}".format(**figure))

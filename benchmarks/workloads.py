@@ -1,4 +1,4 @@
-"""The six main workloads.
+"""The six small networks.
 
 >>> step, batch = ready_step("net2")
 >>> step(*batch).shape
@@ -40,12 +40,12 @@ LSTM = (layer("LastLSTM", 8, 64), layer("Linear", 64, 1))
 WORKLOADS = {
     case.name: case
     for case in (
-        Case("net2", NET2, (1, 256), loss="summed_squared", optimizer="SGD", targets=(3, 2)),
-        Case("net5", NET5, (32, 1, 16, 16), optimizer="SGD", targets=(6, 2)),
-        Case("local", LOCAL, (64, 1, 28, 28), targets=(5, 1.5)),
-        Case("mlp", MLP, (128, 784), targets=(1.5, 1)),
-        Case("lenet", LENET, (64, 1, 28, 28), targets=(4, 1)),
-        Case("lstm", LSTM, (32, 50, 8), outputs=1, loss="mean_squared", targets=(2.5, None)),
+        Case("net2", NET2, (1, 256), loss="summed_squared", optimizer="SGD"),
+        Case("net5", NET5, (32, 1, 16, 16), optimizer="SGD"),
+        Case("local", LOCAL, (64, 1, 28, 28)),
+        Case("mlp", MLP, (128, 784)),
+        Case("lenet", LENET, (64, 1, 28, 28)),
+        Case("lstm", LSTM, (32, 50, 8), outputs=1, loss="mean_squared"),
     )
 }
 

@@ -21,20 +21,20 @@ _LOSSES = SimpleNamespace(
 )
 
 
-def _sgd(parameters, gradients, state):
-    return jax.tree.map(lambda p, g: p - LEARNING_RATES["SGD"] * g, parameters, gradients), state
+def _sgd(parameters, gradients, state, rate):
+    return jax.tree.map(lambda p, g: p - rate * g, parameters, gradients), state
 
 
-def _adam(parameters, gradients, state):
+def _adam(parameters, gradients, state, rate):
     count = state[0] + 1
     means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, state[1], gradients)
     squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, state[2], gradients)
-    rate, scale = LEARNING_RATES["Adam"] / (1 - 0.9**count), 1 / (1 - 0.999**count)
+    rate, scale = rate / (1 - 0.9**count), 1 / (1 - 0.999**count)
     updated = jax.tree.map(lambda p, m, v: p - rate * m / (jnp.sqrt(v * scale) + 1e-8), parameters, means, squares)
     return updated, (count, means, squares)
 
 
-def _training_step(loss_of, parameters, place, optimizer="Adam", dtype="float32", key=None):
+def _training_step(loss_of, parameters, place, rate, optimizer="Adam", dtype="float32", key=None):
     update, moments = _sgd, ()
     if optimizer == "Adam":
         update, moments = _adam, (np.zeros((), dtype), *[jax.tree.map(np.zeros_like, parameters) for _ in "mv"])
@@ -45,7 +45,7 @@ def _training_step(loss_of, parameters, place, optimizer="Adam", dtype="float32"
         parameters, moments, key = state
         key, drawn = (None, None) if key is None else jax.random.split(key)
         loss, gradients = jax.value_and_grad(loss_of)(parameters, *batch, key=drawn)
-        return (*update(parameters, gradients, moments), key), loss
+        return (*update(parameters, gradients, moments, rate), key), loss
 
     def step(*batch):
         nonlocal state
@@ -69,7 +69,9 @@ def _step_for(case, last, place):
 
     if case.task == "train":
         key = jax.random.key(0) if any(x.name == "Dropout" for x in case.layers) else None
-        return _training_step(loss_of, parameters, place, case.optimizer, case.dtype, key)
+        return _training_step(
+            loss_of, parameters, place, LEARNING_RATES[case.optimizer], case.optimizer, case.dtype, key
+        )
     pure = {
         "infer": lambda p, x, y: forward(p, x),
         "per_sample": jax.vmap(jax.grad(lambda p, x, y: loss_of(p, x[None], y[None])), (None, 0, 0)),
@@ -112,9 +114,9 @@ def _pinn_loss(weights, points, key):
     return jnp.mean((first[:, 1] + model(points)[:, 0] * first[:, 0] - 0.01 * second[:, 0]) ** 2)
 
 
-def network_runner(name, weights, batches):
+def network_runner(name, weights, batches, rate):
     """For "graph" and "pinn" of `networks.py`."""
     place = functools.partial(jax.device_put, device=jax.devices("cpu")[0])
     weights = {key: np.ascontiguousarray(array.T) for key, array in weights.items()}
-    step = _training_step({"graph": _graph_loss, "pinn": _pinn_loss}[name], weights, place)
+    step = _training_step({"graph": _graph_loss, "pinn": _pinn_loss}[name], weights, place, rate)
     return Runner(step, place(batches), np.asarray, wait=jax.block_until_ready)

@@ -1,12 +1,13 @@
+import functools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tinygrad_de as td
-from benchmarks import report, timing
+from benchmarks import network_rows, networks, report, timing
 from benchmarks.libraries import ours
-from benchmarks.rows import CONTENDERS, all_rows, from_case
+from benchmarks.rows import all_rows, from_case
 from benchmarks.workloads import WORKLOADS
 
 
@@ -44,7 +45,7 @@ def test_a_peer_that_computes_something_else_is_not_timed():
 
 
 def test_a_run_becomes_the_marked_part_of_a_page(tmp_path):
-    row = timing.measure(from_case(WORKLOADS["net2"], "workloads", "cpu"), CONTENDERS, rounds=1)
+    row = timing.measure(from_case(WORKLOADS["net2"], "workloads", "cpu"), ["eager", "jit", "torch", "jax"], rounds=1)
     assert list(row["timings"]) == ["eager", "jit", "torch", "jax"]
     for timed, seconds in zip(row["timings"].values(), (4e-6, 1e-6, 12e-6, 2e-6)):
         timed["seconds"] = seconds
@@ -53,8 +54,24 @@ def test_a_run_becomes_the_marked_part_of_a_page(tmp_path):
     results = {"machine": report.describe_machine("cpu"), "rounds": 1, "rows": [row], "overheads": [], "failed": []}
     report.update_page(page, results)
     text = page.read_text()
-    assert "| net2 | 1 | 4 | 12 | 2 | 2.00x (3x, **missed**) | 3.00x (2x) |" in text
+    assert "| net2 | 1 | 4 | 12 | 2 | 2.00x | 3.00x |" in text
     assert text.startswith("Before\n")
     assert text.endswith("\nAfter\n")
     assert "stale" not in text
     assert (tmp_path / "images" / "speed.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("make", "draw", "size"),
+    [
+        (functools.partial(networks.gpt, depth=1, context=5, width=8), networks.text, (2, 5)),
+        (functools.partial(networks.mobile, widths=(3, 4), expansion=2), networks.labelled, (3, 3, 6, 6)),
+        (functools.partial(networks.unet, widths=(8, 16)), networks.image_pairs, (2, 1, 4, 4)),
+        (networks.graph, networks.edges, (9, 20)),
+        (networks.pinn, networks.points, (7,)),
+    ],
+)
+def test_the_larger_networks_are_the_same_in_both_libraries(make, draw, size):
+    contenders = network_rows.contenders_for("", networks.Network(make, draw, [size]))
+    own, theirs = (next(contenders[name]()).first_steps()[1] for name in ("eager", "torch"))
+    np.testing.assert_allclose(own, theirs, rtol=1e-4)

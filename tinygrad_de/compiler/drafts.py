@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -98,7 +99,7 @@ class Draft:
             tuple(math.prod(sizes[axis] for axis in group) for group in groups),
             sum(group[0] >= len(self.shape) for group in groups),
             tuple((buffer.dtype, strides) for buffer, strides in operands),
-            tuple(instructions),
+            _shared(tuple(instructions)),
             frozenset(number for number, group in enumerate(groups) if group[0] in self.colliding),
             next((number for number, group in enumerate(groups) if self.vector in group), None),
         )
@@ -132,3 +133,9 @@ class Draft:
                     groups.append([axis])
                 previous = axis
         return groups
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
+    """One copy for all sizes of a kernel. The garbage collector would visit each copy again and again."""
+    return instructions

@@ -15,7 +15,7 @@ class Target(NamedTuple):
     features: str
 
     def _has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f"+{feature}," in f"{self.features},"
 
     @property
     def vector_bytes(self) -> int:
