@@ -178,6 +178,8 @@ def test_steps_through_a_cache_equal_the_whole_sequence(run):
         close(td.concatenate([step(x[:, a:b]) for a, b in [(0, 2), (2, 3), (3, 4), (4, 5)]], 1), expected, 1e-5)
         with pytest.raises(IndexError, match="KVCache: it is full"):
             step(x[:, :2])
+        with pytest.raises(ValueError, match="features"):
+            decoder(x[:, :1], memory[..., :1], cache=cache)
         assert [part.length.item() for part in cache] == [5, 5]
         for part in cache:
             part.reset()

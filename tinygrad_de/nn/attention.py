@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -86,6 +88,18 @@ class KVCache(Module):
         """Forget every step, to begin another sequence."""
         for tensor in (self.keys, self.values, self.length):
             tensor.assign(0)
+
+
+@contextmanager
+def rewinding(*caches: KVCache | None) -> Iterator[None]:
+    """If the block fails, take back the steps that it stored, so that the call can be made again."""
+    lengths = [(cache.length, cache.length.copy()) for cache in caches if cache is not None]
+    try:
+        yield
+    except BaseException:
+        for length, earlier in lengths:
+            length.assign(earlier)
+        raise
 
 
 class MultiheadAttention(Module):

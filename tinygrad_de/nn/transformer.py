@@ -18,7 +18,7 @@ from tinygrad_de.arrays.matrices import triu
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn import init
-from tinygrad_de.nn.attention import KVCache, MultiheadAttention
+from tinygrad_de.nn.attention import KVCache, MultiheadAttention, rewinding
 from tinygrad_de.nn.containers import ModuleList
 from tinygrad_de.nn.dense import Linear
 from tinygrad_de.nn.functional.arguments import one_of
@@ -132,8 +132,9 @@ class TransformerDecoderLayer(_Layer):
             masks = {"key_padding_mask": memory_key_padding_mask, "attn_mask": memory_mask}
             return self.multihead_attn(y, memory, memory, need_weights=False, is_causal=memory_is_causal, **masks)[0]
 
-        x = self._attend_to_self(tgt, tgt_mask, tgt_key_padding_mask, tgt_is_causal, cache)
-        x = self._residual(x, self.norm2, self.dropout2, attend_to_memory)
+        with rewinding(cache):
+            x = self._attend_to_self(tgt, tgt_mask, tgt_key_padding_mask, tgt_is_causal, cache)
+            x = self._residual(x, self.norm2, self.dropout2, attend_to_memory)
         return self._residual(x, self.norm3, self.dropout3, self._feed_forward)
 
 
@@ -149,8 +150,9 @@ class _Stack(Module):
     def _run(self, x: Any, cache: Sequence[KVCache] | None, *args: Any, **kwargs: Any) -> Any:
         if cache is not None and (isinstance(cache, KVCache) or len(cache) != len(self.layers)):
             raise ValueError(f"{type(self).__name__}: each of its layers needs a cache. Use its own .make_cache()")
-        for number, layer in enumerate(self.layers):
-            x = layer(x, *args, **kwargs) if cache is None else layer(x, *args, **kwargs, cache=cache[number])
+        with rewinding(*cache or ()):
+            for number, layer in enumerate(self.layers):
+                x = layer(x, *args, **kwargs) if cache is None else layer(x, *args, **kwargs, cache=cache[number])
         return x if self.norm is None else self.norm(x)
 
 
