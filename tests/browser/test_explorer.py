@@ -153,6 +153,17 @@ def test_search_opens_the_way_and_the_panel_describes_what_it_finds(show):
     assert page.inner_text("#matches") == "0 found"
 
 
+def test_the_steps_of_a_loop_share_one_line_to_what_collects_them(show):
+    def function(x):
+        return td.stack([x := td.tanh(x * x) for _ in range(25)])
+
+    page = show(td.draw(function, td.ones(20), direction="down"))
+    search(page, "step 25")
+    assert item(page, "step 1").is_visible()
+    loop, step = (item(page, name).bounding_box() for name in ("repeated 25 times", "step 25"))
+    assert loop["width"] * loop["height"] < 5 * 25 * step["width"] * step["height"]
+
+
 def test_pan_and_zoom(show):
     page = show(transformer())
     start, size = item(page, "ids").bounding_box(), scale(page)

@@ -45,7 +45,7 @@ def box_parts(diagram: Diagram, most: int, parts: int) -> None:
             inside = [vertex for item in chosen for vertex in items[item]]
             if len(chosen) > 1:
                 names, before = _names(chosen[0], chosen[-1]), None if steps_before is None else steps_before + start
-                title = f"{len(chosen)} {'layers' if names else 'operations'}"
+                title = f"{_count(inside, box)} {'layers' if names else 'operations'}"
                 title = title if before is None else f"steps {before + 1} to {before + len(chosen)}"
                 enclose(inside, part := Group(box, "part", title, names))
                 divide(inside, part, before)
@@ -53,6 +53,14 @@ def box_parts(diagram: Diagram, most: int, parts: int) -> None:
                 divide(inside, inner, 0 if inner.kind == "steps" else None)
 
     divide([vertex for vertex in diagram.vertices if not vertex.is_leaf], None, None)
+
+
+def _count(vertices: list[Vertex], box: Group | None) -> int:
+    """How many things a box holds, with each of a loop's steps."""
+    return sum(
+        _count(inside, item) if isinstance(item, Group) and item.kind in ("steps", "part") else 1
+        for item, inside in contents(vertices, box).items()
+    )
 
 
 def _round_sizes(count: int) -> list[int]:

@@ -103,6 +103,7 @@ def graph_page(whole: Diagram, options: Options) -> str:
     data = {
         "title": printable(options.title or diagram.title),
         "direction": options.direction,
+        "backward": options.backward,
         "nodes": nodes,
         "boxes": [
             {"parent": box_numbers.get(box.parent), "kind": box.kind, "starts": starts(box)}

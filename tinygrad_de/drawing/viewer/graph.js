@@ -1,6 +1,7 @@
 // The graph as a tree of boxes and nodes, and the part of it that is visible while some boxes are closed.
 
 const data = JSON.parse(document.getElementById("data").textContent);
+const MOST_ARROWS = 4;
 const byId = (id) => document.getElementById(id);
 const root = { kind: "root", children: [], members: [], open: true, path: [] };
 const { boxes, nodes } = data;
@@ -22,7 +23,8 @@ nodes.forEach((node, number) => {
   for (const box of [root, ...node.path.slice(0, -1)]) box.members.push(node);
 });
 for (const box of [root, ...boxes]) {
-  box.last = box.members.findLast((node) => !node.isLeaf) ?? box.members.at(-1);
+  const steps = box.members.filter((node) => !node.isLeaf);
+  box.last = steps.at(data.backward ? 0 : -1) ?? box.members.at(-1); // What its forward pass ends with.
 }
 const lastOf = (item) => item.last ?? item;
 for (const box of [root, ...boxes]) box.children.sort((a, b) => lastOf(a).number - lastOf(b).number);
@@ -73,21 +75,25 @@ function visibleLinks() {
 
 /**
  * Cut the links into wires, which each join two things in one open box. A link enters and leaves the boxes on its way
- * through ports, and links from one source share them. Returns the links that go back to an earlier step of a loop.
+ * through ports. The links of a bundle share them: those from one source, or into one target that has many.
+ * Returns the links that go back to an earlier step of a loop.
  */
 function connect() {
   for (const box of [root, ...boxes]) Object.assign(box, { wires: new Map(), entries: new Map(), exits: new Map() });
   const links = visibleLinks();
+  const arriving = Map.groupBy(links, (link) => link.to);
   links.forEach((link, number) => {
     if (link.edge.lag) return;
     const { from: source, to: target } = link;
+    const isCrowded = arriving.get(target).length > MOST_ARROWS && !data.lesson;
+    const bundle = isCrowded ? `to ${target.key}` : `from ${source.key}`;
     const port = (ports, side) => {
-      if (!ports.has(source)) ports.set(source, { key: `${side} ${source.key}`, side, width: 0, height: 0 });
-      return ports.get(source);
+      if (!ports.has(bundle)) ports.set(bundle, { key: `${side} ${bundle}`, side, width: 0, height: 0 });
+      return ports.get(bundle);
     };
     const join = (box, from, to) => {
-      const key = `${from.key} ${to.key} ${source.key} ${to === target ? number : ""}`;
-      if (!box.wires.has(key)) box.wires.set(key, { from, to, source, links: [], ends: to === target });
+      const key = `${from.key} ${to.key} ${bundle} ${to === target && !isCrowded ? number : ""}`;
+      if (!box.wires.has(key)) box.wires.set(key, { from, to, bundle, isCrowded, links: [], ends: to === target });
       box.wires.get(key).links.push(link);
     };
     const depth = source.path.findIndex((item, level) => item !== target.path[level]);

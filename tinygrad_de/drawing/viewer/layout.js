@@ -10,7 +10,7 @@ const toPage = (u, v) => (flow.right ? [v, u] : [u, v]);
 const breadth = (item) => (flow.right ? item.height : item.width);
 const length = (item) => (flow.right ? item.width : item.height);
 
-/** Rows of cells. A wire that passes a row gets an empty cell there, which the wires from one source share. */
+/** Rows of cells. A wire that passes a row gets an empty cell there, which the wires of a bundle share. */
 function makeRows(box) {
   const wires = [...box.wires.values()];
   const items = [...box.entries.values(), ...box.children, ...box.exits.values()];
@@ -43,24 +43,24 @@ function makeRows(box) {
   for (const wire of wires) {
     const first = cells.get(wire.from),
       last = cells.get(wire.to);
-    wire.start = wire.from.open ? wire.from.exits.get(wire.source).offset : 0;
-    wire.finish = wire.to.open ? wire.to.entries.get(wire.source).offset : 0;
+    wire.start = wire.from.open ? wire.from.exits.get(wire.bundle).offset : 0;
+    wire.finish = wire.to.open ? wire.to.entries.get(wire.bundle).offset : 0;
     wire.cells = [first];
     for (let row = first.rank + 1; row < last.rank; row++) {
-      const key = `${wire.from.key} ${wire.source.key} ${row}`;
+      const key = `${wire.bundle} ${row}`;
       if (!passing.has(key)) rows[row].push(passing.set(key, { ...cellOf(null), rank: row }).get(key));
       wire.cells.push(passing.get(key));
     }
     wire.cells.push(last);
     wire.cells.slice(1).forEach((lower, index) => {
       const upper = wire.cells[index];
-      if (upper.rank >= lower.rank || (!lower.item && lower.above.length)) return;
+      if (upper.rank >= lower.rank || (!lower.item && lower.above.some((pull) => pull.cell === upper))) return;
       const shift = (upper === first ? wire.start : 0) - (lower === last ? wire.finish : 0);
       // The main chain is the last to bend, and then the long wires.
       const isMain = upper.item && lower.item && !(upper.isAside && upper.item.isLeaf);
       const weight = isMain ? 1000 : upper.item || lower.item ? 1 : 30;
       lower.above.push({ cell: upper, shift, weight });
-      upper.below.push({ cell: lower, shift: -shift, weight });
+      upper.below.push({ cell: lower, shift: -shift, weight, start: upper === first ? wire.start : 0 });
     });
   }
   return rows;
@@ -193,7 +193,7 @@ function layOut(box) {
 
 function route(wires) {
   const arriving = Map.groupBy(
-    wires.filter((wire) => wire.ends),
+    wires.filter((wire) => wire.ends && !wire.isCrowded),
     (wire) => wire.to,
   );
   for (const [item, group] of arriving) {
@@ -221,7 +221,8 @@ function route(wires) {
         wire.path += `L${at(a, upper.bottom)}C${at(a, middle)} ${at(b, middle)} ${at(b, arrival)}`;
       } else {
         // Out at the bottom of one column, up the gutter, and in at the top of the next.
-        const lane = column.rows.at(-1).filter((cell) => cell.below.length && cell.u > upper.u).length;
+        const starts = column.rows.at(-1).flatMap((cell) => cell.below.map((pull) => cell.u + pull.start));
+        const lane = new Set(starts.filter((start) => start > a)).size;
         const below = column.bottom + 14 + lane * LANE,
           gutter = column.right + GUTTER / 2 + lane * LANE;
         const above = column.top - 16 - Math.max(0, column.lanes - 1 - lane) * LANE;

@@ -82,20 +82,18 @@ canvas.addEventListener("dblclick", () => clicked?.children && toggle(clicked));
 let found = [],
   chosen = 0;
 function listMatches() {
-  const options = found
-    .slice(0, MOST_MATCHES)
-    .map((item, index) =>
-      make(
-        "div",
-        {
-          role: "option",
-          "aria-selected": index === chosen,
-          mousedown: (event) => (event.preventDefault(), choose(index)),
-        },
-        fullName(item),
-        item.name ? "" : item.path.findLast((box) => box.name)?.name.replace(/^/, "  in "),
-      ),
-    );
+  const options = found.slice(0, MOST_MATCHES).map((item, index) =>
+    make(
+      "div",
+      {
+        role: "option",
+        "aria-selected": index === chosen,
+        mousedown: (event) => (event.preventDefault(), choose(index)),
+      },
+      fullName(item),
+      item.name ? "" : item.path.findLast((box) => box.name)?.name.replace(/^/, "  in "),
+    ),
+  );
   matches.replaceChildren(make("p", {}, `${found.length} found`), ...options);
   matches.hidden = !search.value.trim();
   search.setAttribute("aria-expanded", !matches.hidden);

@@ -71,7 +71,7 @@ function linesOf(item) {
     const value = data.lesson ? `= ${last.values[7]}` : (last.brief ?? "");
     lines.push([item !== last && last.name && !last.isLeaf ? `${last.name} ${value}` : value, "value"]);
   }
-  const stray = item.members.find((node) => node.gradient?.[2]);
+  const stray = item.members.find((node) => node.gradient?.[2] && (node === last || node.gradient[2] === "exploding"));
   if (data.lesson) lines.push([last.gradients ? `grad ${last.gradients[7]}` : "", "gradient"]);
   else if (stray) lines.push([`${stray.gradient[2] === "vanishing" ? "▼" : "▲"} ${stray.gradient[1]}`, "alarm"]);
   else lines.push([last.gradient?.[1] ?? "", "gradient"]);
@@ -126,7 +126,7 @@ function drawWire(wire, box) {
   if (wire.ends) element.append(make("svg:path", { class: "head", d: wire.head }));
   if (wire.ends && !to.children) {
     const note = edge.term ? `× ${edge.term.jacobian ? "Jacobian" : shorten(edge.term.slope, 16)}` : edge.note;
-    if (edge.slot && to.edges.length < 8) element.append(label(edge.slot, wire.numeral));
+    if (edge.slot && !wire.isCrowded) element.append(label(edge.slot, wire.numeral));
     if (note) {
       const [x, y] = wire.middle,
         width = textWidth(note) + 4;
