@@ -216,3 +216,23 @@ def test_a_chain_of_cheap_steps_compiles_deep_in_the_call_stack():
         return descend(depth - 1) if depth else td.jit(chain)(td.ones(3))
 
     assert descend(400).tolist() == [-1, -1, -1]
+
+
+@pytest.mark.parametrize("name", ["power", "arctan2"])
+def test_functions_of_two_inputs_are_within_four_ulp_and_equal_at_the_extremes(name):
+    values = np.concatenate([normal(60), normal(20) * 30, SPECIAL[:14], [2, -2, 3, -3, 2**24, -(2**24) + 1]])
+    a, b = np.meshgrid(*[values.astype(np.float32)] * 2)
+    [found] = run_natively(lambda a, b: [apply(PRIMITIVES[name], a, b)], [a, b])
+    wanted = apply(PRIMITIVES[name], td.Tensor(a), td.Tensor(b)).numpy()
+    ordinary = np.isfinite(wanted) & (wanted != 0)
+    np.testing.assert_array_equal(found[~ordinary], wanted[~ordinary])
+    np.testing.assert_array_equal(np.signbit(found[wanted == 0]), np.signbit(wanted[wanted == 0]))
+    np.testing.assert_array_max_ulp(found[ordinary], wanted[ordinary], 4)
+
+
+def test_sines_are_accurate_near_their_zeros_and_far_out():
+    x = np.concatenate([np.arange(1, 70_000, 7) * np.pi / 2, np.geomspace(1e3, 1e30, 999), [-0.0]]).astype(np.float32)
+    sine, cosine = run_natively(lambda x: [td.sin(x), td.cos(x)], [x])
+    np.testing.assert_array_max_ulp(sine, np.sin(x.astype(float)).astype(np.float32), 2)
+    np.testing.assert_array_max_ulp(cosine, np.cos(x.astype(float)).astype(np.float32), 2)
+    assert np.signbit(sine[-1])

@@ -17,7 +17,8 @@ from tinygrad_de.programs.program import Program
 
 _MOST_WASTE = 1.7
 _FEWEST_CHANNELS = 16
-_FEWEST_TILES = 40
+_FEWEST_TILES = 16
+_MOST_CACHED = 1800
 _FEWEST_PRODUCTS = 10_000_000
 # The labels of Winograd's products.
 _BATCH, _UNIT, _FIELD, _TILES, _POINTS = 0, 1, 2, (3, 4), (5, 6)
@@ -92,8 +93,8 @@ def by_winograd(new: Rewriter, step: Symbol) -> Symbol | None:
     ):
         return None
     padded = new.framed(new.new[windows.inputs[0]], (0, 0), tuple(n + SPAN - TILE for n in whole))
-    # A sum over the tiles reads each point's plane from end to end. A sum over channels reads tile after tile.
-    order = (0, 2, 3, 4, 5, 1) if forward else (4, 5, 0, 2, 3, 1)
+    # The products go tile after tile if all the weights stay in cache, and else through each point's plane in turn.
+    order = (0, 2, 3, 4, 5, 1) if forward and fields * units <= _MOST_CACHED else (4, 5, 0, 2, 3, 1)
     data = _tiles_of(new, padded, SPAN, OF_DATA, order)
     labels = ((_BATCH, _FIELD, *_TILES, *_POINTS), (_UNIT, _FIELD, *_POINTS), (_BATCH, _UNIT, *_TILES, *_POINTS))
     if forward:

@@ -7,13 +7,15 @@ from typing import Any
 
 from tinygrad_de.backends import Array, get_backend
 from tinygrad_de.compiler.convolutions import prepare
-from tinygrad_de.compiler.memory import WORTH_ALIGNING, aligned_empty
+from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.programs.program import Program
+
+_WORTH_ALIGNING = 256
 
 
 @dataclass
@@ -49,7 +51,7 @@ def fingerprint(program: Program) -> Hashable:
 
 def allocate(shape: Shape, dtype: DType, device: str = "cpu") -> Array:
     """An array for `Executable.call` to fill. Its views refer to it, so its reference count tells who can see it."""
-    if device == "cpu" and math.prod(shape) >= WORTH_ALIGNING:
+    if device == "cpu" and math.prod(shape) >= _WORTH_ALIGNING:
         return aligned_empty(shape, dtype)
     return get_backend(device).run(lambda xp: xp.empty(shape, dtype))
 

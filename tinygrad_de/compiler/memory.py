@@ -8,8 +8,6 @@ import numpy as np
 from tinygrad_de.compiler.plan import ALIGNMENT
 from tinygrad_de.ops import DType, Shape
 
-WORTH_ALIGNING = 256
-
 
 class Block(bytearray):
     """The memory of exactly one array. Being no array itself, it makes that array the `base` of all its views."""
@@ -22,8 +20,6 @@ def aligned_empty(shape: Shape, dtype: DType) -> np.ndarray:
 
 def aligned_scratch(shape: Shape, dtype: DType, strides: Shape) -> np.ndarray:
     """As `aligned_empty`, with any strides. It is quicker, since a `Block` is zeroed, but cannot become `jit` state."""
-    if math.prod(shape) < WORTH_ALIGNING:
-        return np.ndarray(shape, dtype, None, 0, strides)
     return _aligned_in(np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8).data, shape, dtype, strides)
 
 

@@ -23,8 +23,10 @@ WINDOWED = 4096
 """From this many elements on, native code repays its planning for a function of sliding windows."""
 MANY_PASSES = 32768
 """The same for one that only makes several passes over its input."""
+MANY_OPS = 2048
+"""The same for one made of dozens of operations, whose time goes to Python."""
 MANY_STEPS = 256
-"""The same for one made of dozens of small steps, whose time goes to Python."""
+"""The same for a loss, whose shape changes less often."""
 PATIENCE = 8
 """How often an exact function runs on NumPy for the same shapes before it is compiled."""
 

@@ -251,7 +251,8 @@ def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tup
     summed = math.prod(sizes[rank:])
     far_apart = bool(inner) and abs(strides[outer][inner[-1]]) * itemsize >= 256
     only_vector = all(axis == vector or not strides[outer][axis] for axis in tile)
-    if vector in order[:depth] and only_vector and far_apart and reuse >= 10 and summed >= 64:
+    evicting = far_apart and strides[outer][inner[-1]] * itemsize % 1024 == 0 and summed >= 256
+    if vector in order[:depth] and only_vector and far_apart and reuse >= (3 if evicting else 10) and summed >= 64:
         fitting = summed * plan.step(vector) * itemsize <= _LARGEST_PANEL
         operand = kernel.instructions[factors[outer]].operand
         fitting &= sum(x.op in ("load", "store") and x.operand == operand for x in kernel.instructions) == 1

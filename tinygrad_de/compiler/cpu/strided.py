@@ -1,5 +1,7 @@
 """Compiling a program for arrays as they lie, with results laid out as suits it. Eager code calls these."""
 
+import functools
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,7 +15,10 @@ from tinygrad_de.compiler.expressions import Buffer, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
 from tinygrad_de.compiler.memory import aligned_scratch
 from tinygrad_de.compiler.threads import get_num_threads
+from tinygrad_de.ops import DType, Shape
 from tinygrad_de.programs.program import Program
+
+_WORTH_ALIGNING = 4096
 
 # glibc returns freed memory to the system, to fault it in again on the next step, until it has seen a block this large.
 np.empty(31 << 20, np.uint8)
@@ -34,17 +39,21 @@ def compile_strided(
     )
     launcher = Launcher(plan, target, get_num_threads(), patience_for(program))
     call = launcher.call
-    layouts = [
-        (x.shape, x.dtype, tuple(stride * x.dtype.itemsize for stride in view.strides))
-        for x, view in zip(program.outputs, results)
-    ]
+    makers = [_maker(x.shape, x.dtype, view) for x, view in zip(program.outputs, results)]
     lock = threading.RLock()  # Loops and range checks keep their working state in the launcher.
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        outputs = [aligned_scratch(*layout) for layout in layouts]
+        outputs = [make() for make in makers]
         with lock:
             if call((*arrays, *outputs)):
                 raise launcher.error()
         return outputs
 
     return run
+
+
+def _maker(shape: Shape, dtype: DType, view: View) -> Callable[[], np.ndarray]:
+    strides = tuple(stride * dtype.itemsize for stride in view.strides)
+    if math.prod(shape) < _WORTH_ALIGNING:
+        return lambda: np.ndarray(shape, dtype, None, 0, strides)
+    return functools.partial(aligned_scratch, shape, dtype, strides)

@@ -1,4 +1,4 @@
-"""exp, log and their relatives as vector code: within a few ulp of NumPy, and equal to it at NaN and infinity."""
+"""exp, log, sin and their relatives as vector code: within a few ulp of NumPy, and equal to it at NaN and infinity."""
 
 import functools
 import math
@@ -7,25 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.compiler.cpu.builder import Builder
+from tinygrad_de.compiler.cpu.builder import Builder, typed
 from tinygrad_de.compiler.scalars import Register
+from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64, INT64
 from tinygrad_de.ops import DType, special
 from tinygrad_de.ops.special import horner
 
 _LN2_HIGH = 0.693359375  # Few bits, so that its product with an exponent is exact.
 _LN2_LOW = -2.1219444005469058e-4
+_HALF_PI_HIGH = round(math.pi / 2 * 2**32) / 2**32  # The same, for up to a million quarter turns in float64.
+_HALF_PI_LOW = (math.pi / 2 - _HALF_PI_HIGH) + math.cos(math.pi / 2)
 _ERF_IS_ONE = 4.0  # In float32.
 
 
-def _contracted(function: Callable[[Any, Register], Register]) -> Callable[[Any, Register], Register]:
+def _contracted(function: Callable[..., Register]) -> Callable[..., Register]:
     @functools.wraps(function)
-    def with_fused_products(code: Builder, x: Register) -> Register:
+    def with_fused_products(code: Builder, *inputs: Any) -> Register:
         before, code.contracting = code.contracting, True
-        result = function(code, x)
+        result = function(code, *inputs)
         code.contracting = before
         return result
 
     return with_fused_products
+
+
+@functools.cache
+def _arctan_polynomial() -> list[float]:
+    """(arctan(x) / x - 1) / x² by x², up to 1."""
+    nodes = (1 - np.cos(np.linspace(0.05, np.pi, 200))) / 2
+    roots = np.sqrt(nodes)
+    return list(np.polynomial.polynomial.polyfit(nodes, (np.arctan(roots) / roots - 1) / nodes, 8).tolist())
 
 
 @functools.cache
@@ -122,3 +133,55 @@ class VectorMath(Builder):
         rounded = x + 1
         correction = (x - (rounded - 1)) / rounded
         return self.log(rounded) + self.where(correction == correction, correction, 0)
+
+    def _or_library(self, name: str, usual: Register, result: Register, *inputs: Register) -> Register:
+        """`result` where the inputs are `usual`. The C library, lane by lane, runs only if some are not."""
+        width = result.width
+        lanes = self.spread(usual, width)
+        bits = self.pure(f"bitcast {typed(lanes)} to i{width}")
+        rare = Register(self, self.pure(f"icmp ne i{width} {bits}, -1"), usual.dtype)
+
+        def mended(_: Register, carried: list[Register]) -> list[Register]:
+            return [self.where(usual, result, self.instruction(name, *inputs))]
+
+        return self.loop(self.literal(0, INT64), rare.astype(INT64), [result], mended, maybe=True)[0]
+
+    def sin(self, x: Register) -> Register:
+        return self._wave("sin", x, 0) if x.dtype == FLOAT32 else self.instruction("sin", x)
+
+    def cos(self, x: Register) -> Register:
+        return self._wave("cos", x, 1) if x.dtype == FLOAT32 else self.instruction("cos", x)
+
+    @_contracted
+    def _wave(self, name: str, x: Register, lead: int) -> Register:
+        """The sine, `lead` quarter turns ahead. Whole quarter turns are taken off in float64."""
+        shifter = 1.5 * 2.0**23
+        shifted = x * (2 / math.pi) + shifter
+        turns, quarter = (shifted - shifter).astype(FLOAT64), self._bits(shifted) + lead
+        rest = (turns * -_HALF_PI_LOW + (turns * -_HALF_PI_HIGH + x.astype(FLOAT64))).astype(FLOAT32)
+        square = rest * rest
+        sine = horner(square, [(-1) ** (n // 2) / math.factorial(n) for n in (3, 5, 7, 9)]) * square * rest + rest
+        cosine = horner(square, [(-1) ** (n // 2) / math.factorial(n) for n in range(0, 12, 2)])
+        value = self.where((quarter & 1) == 0, self.copysign(sine, self.where(x == 0, x, rest)), cosine)
+        return self._or_library(name, self.fabs(x) < 1e5, self.where((quarter & 2) == 0, value, -value), x)
+
+    @_contracted
+    def arctan2(self, a: Register, b: Register) -> Register:
+        if a.dtype != FLOAT32:
+            return self.instruction("arctan2", a, b)
+        rise, run = self.fabs(a), self.fabs(b)
+        steep = rise > run
+        ratio = self.where(steep, run, rise) / self.where(steep, rise, run)
+        square = ratio * ratio
+        angle = horner(square, _arctan_polynomial()) * square * ratio + ratio
+        angle = self.where(steep, math.pi / 2 - angle, angle)
+        angle = self.copysign(self.where(b < 0, math.pi - angle, angle), a)
+        return self._or_library("arctan2", ratio == ratio, angle, a, b)
+
+    def power(self, a: Register, b: Register) -> Register:
+        if a.dtype != FLOAT32:
+            return self.instruction("power", a, b)
+        size = self.exp(self.log(self.fabs(a).astype(FLOAT64)) * b.astype(FLOAT64)).astype(FLOAT32)
+        whole, odd = self.rint(b) == b, self.rint(b * 0.5) != b * 0.5
+        usual = (size == size) & ((a > 0) | whole)
+        return self._or_library("power", usual, self.where(whole & odd, self.copysign(size, a), size), a, b)

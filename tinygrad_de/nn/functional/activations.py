@@ -8,7 +8,7 @@ from tinygrad_de.arrays.joining import split
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import floats, one_of
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.reduction import MAX, SUM
@@ -65,7 +65,7 @@ def selu(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_OPS)
 def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
     """x Φ(x), where Φ is the normal distribution function or, with `approximate="tanh"`, its usual approximation."""
     one_of("gelu", "approximate", approximate, ("none", "tanh"))

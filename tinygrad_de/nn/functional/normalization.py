@@ -16,7 +16,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.reduction import SUM
@@ -109,7 +109,7 @@ def _batch_norm(
     return _per_channel(centred, drift, scale, weight, bias), [update.detach() for update in updates]
 
 
-_batch_norm_alone = native(MANY_PASSES)(_batch_norm)
+_batch_norm_alone = native(MANY_OPS)(_batch_norm)
 
 
 def _channels(operation: str, x: Tensor) -> Shape:
@@ -149,7 +149,7 @@ def batch_norm(
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_OPS)
 def layer_norm(
     x: TensorLike,
     normalized_shape: Sizes,
@@ -169,7 +169,7 @@ def layer_norm(
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_OPS)
 def rms_norm(
     x: TensorLike, normalized_shape: Sizes, weight: TensorLike | None = None, eps: float | None = None
 ) -> Tensor:
@@ -181,7 +181,7 @@ def rms_norm(
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_OPS)
 def group_norm(
     x: TensorLike, num_groups: int, weight: TensorLike | None = None, bias: TensorLike | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -203,6 +203,7 @@ def group_norm(
 
 
 @composite
+@native(MANY_PASSES)
 def normalize(x: TensorLike, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Tensor:
     """x / max(its p-norm along `axis`, eps)."""
     (x,) = floats(x)
