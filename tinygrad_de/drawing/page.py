@@ -111,8 +111,7 @@ def graph_page(whole: Diagram, options: Options) -> str:
             for box in boxes
         ],
         "sites": [
-            [printable(f"{os.path.basename(file)}:{line}"), printable(linecache.getline(file, line).strip())]
-            for file, line in sites
+            [printable(os.path.basename(str(site))), printable(linecache.getline(*site).strip())] for site in sites
         ],
         "lesson": lesson and [term | {"node": numbers[term["node"]]} for term in lesson],
     }
@@ -200,7 +199,7 @@ def _lesson(diagram: Diagram) -> list[dict[str, Any]] | None:
         return None
     try:
         terms, gradients = teach(diagram)
-    except (NotImplementedError, RuntimeError, TypeError, ValueError):  # A rule of the user's is missing or fails.
+    except Exception:  # A rule of the user's is missing or fails. The forward pass can still be explored.
         return None
     for vertex, gradient in gradients.items():
         vertex.facts = replace(vertex.facts)

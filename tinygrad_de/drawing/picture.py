@@ -16,7 +16,7 @@ from tinygrad_de.drawing.figure import Figure
 from tinygrad_de.drawing.page import picture_page
 from tinygrad_de.drawing.painting import run_graphviz
 
-_MOST_PIXELS, _LONGEST_SIDE = 100e6, 32000
+_MOST_PIXELS, _LONGEST_SIDE = 64e6, 32000
 """A larger PNG is scaled down: the first bounds its memory, and the second is nearly the most that Cairo draws."""
 _NOTEBOOK_HEIGHT = 520
 

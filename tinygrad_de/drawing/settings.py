@@ -21,7 +21,7 @@ _NEVER_SHOWN = (
 )  # fmt: skip
 """The shapes tell the sizes, and whether a layer trains shows in its operations."""
 _SIZES = ("shape", "extents", "size", "starts")
-_PLAIN = (int, float, str, tuple, np.dtype, type(None))
+_PLAIN = (int, float, str, tuple, list, dict, np.generic, np.dtype, type(None))
 _MOST_SETTINGS = 6
 
 
@@ -111,4 +111,5 @@ def key_of(op: Primitive, attributes: Mapping[str, Any]) -> Hashable:
         return op  # Its settings are inside, and each combination of them has its own primitive.
     if not attributes:
         return op.name
-    return op.name, *[value for name, value in attributes.items() if name not in _SIZES and isinstance(value, _PLAIN)]
+    values = [value for name, value in attributes.items() if name not in _SIZES and isinstance(value, _PLAIN)]
+    return op.name, *(values if op.name == "slice" else map(repr, values))  # Text can always be hashed.

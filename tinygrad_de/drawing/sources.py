@@ -56,7 +56,7 @@ def from_tensors(results: Sequence[tuple[str, Tensor]], gradients: bool | None, 
         if node not in vertices:
             raise ValueError("draw: something in highlight= is not part of this tensor's graph")
         vertices[node].mark = reason
-        vertices[node].notes = (f"{os.path.basename(node.site.file)}:{node.site.line}",) if node.site else ()
+        vertices[node].notes = (os.path.basename(str(node.site)),) if node.site else ()
     for tensor in tensors:
         if tensor._node is None:
             constant(tensor._value).notes = ("no graph: nothing in it requires a gradient",)
