@@ -12,6 +12,7 @@ import scipy.linalg
 import scipy.special
 
 import tinygrad_de as td
+from tinygrad_de.engine.autodiff import ON_TENSORS
 
 _rng = np.random.default_rng(0)
 
@@ -342,6 +343,14 @@ row("pinv", lambda xp, a: xp.linalg.pinv(a), real(2, 3) + 3 * np.eye(2, 3))
 named("quantile", real(2, 6), q=0.3, axis=1)
 named("convolve", real(5), real(3))
 row("interp", lambda xp, x, y: xp.interp(x, [-1.5, 0, 1], y).astype(x.dtype), real(5), real(3))
+
+# The gradient of a determinant is a primitive of its own.
+row(
+    "cofactors",
+    lambda xp, a: ON_TENSORS.cofactors(a),
+    real(2, 3, 3) + 4 * np.eye(3),
+    reference=lambda a: np.linalg.det(a)[:, None, None] * np.linalg.inv(a).mT,
+)
 
 DIFFERENTIABLE = [
     case for case in CASES if case.expected().dtype.kind == "f" and any(x.dtype.kind == "f" for x in case.inputs)

@@ -163,6 +163,13 @@ def test_a_tall_float32_matrix_keeps_its_columns_and_a_dependent_one_loses_them(
         assert (td.linalg.pinv(a) @ a).trace().item() == pytest.approx(inner, rel=1e-4)
 
 
+def test_the_gradient_of_a_singular_determinant_is_its_cofactors(run, device):
+    a = td.Tensor([[[0.0, 0], [1, -5]], [[1, 2], [2, 4]], [[0, 0], [0, 0]], [[1, 2], [3, 4]]], device=device)
+    found = run(td.grad(lambda a: td.linalg.det(a).sum()))(a)
+    np.testing.assert_allclose(found.numpy(), a.numpy()[:, ::-1, ::-1] * [[1, -1], [-1, 1]], atol=1e-5)
+    assert td.grad(td.linalg.det)(td.zeros((1, 1), device=device)).item() == 1
+
+
 def test_rank_and_condition_of_singular_matrices(run):
     @run
     def measures(a):

@@ -136,3 +136,31 @@ SLOGDET = define(
     lambda a: Spec((*a.shape[:-2], 2), a.dtype),
     _slogdet_rule,
 )
+
+
+def _cofactors(xp: Any, a: Array) -> Array:
+    """det(a) a⁻ᵀ, and its limit where det(a) is 0: with a = U S Vᵀ, each singular value gives way to the others."""
+    determinant = xp.linalg.det(a)
+    singular = (determinant == 0)[..., None, None]
+    if not singular.any():
+        return determinant[..., None, None] * xp.linalg.inv(a).mT
+    identity = xp.eye(a.shape[-1], dtype=a.dtype)
+    u, values, vh = xp.linalg.svd(xp.where(singular & xp.isfinite(a), a, identity))
+    others = xp.where(identity == 1, 1, values[..., None, :]).prod(-1) * xp.linalg.det(u @ vh)[..., None]
+    return xp.where(singular, (u * others[..., None, :]) @ vh, _cofactors(xp, xp.where(singular, identity, a)))
+
+
+def _cofactors_rule(m: Any, g: Array, y: Array, a: Array) -> Array:
+    rows, columns = _places(m, a)
+    trace = m.sum(y * g, axes=(a.ndim - 2, a.ndim - 1), keepdims=True)
+    return m.solve(a.mT, m.where(rows == columns, trace, 0) - g.mT @ y)
+
+
+DET = define(
+    "det",
+    "host",
+    lambda xp, a: xp.linalg.det(a),
+    lambda a: Spec(a.shape[:-2], a.dtype),
+    lambda m, g, y, a: g[..., None, None] * m.cofactors(a),
+)
+COFACTORS = define("cofactors", "host", _cofactors, like_first, _cofactors_rule)

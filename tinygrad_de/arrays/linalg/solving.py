@@ -9,14 +9,14 @@ from numpy.linalg import LinAlgError
 from tinygrad_de.arrays.arguments import as_integers
 from tinygrad_de.arrays.conversion import as_float, copy, detach
 from tinygrad_de.arrays.creation import eye
-from tinygrad_de.arrays.elementwise import exp, where
+from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.operands import together
 from tinygrad_de.arrays.shaping import broadcast_to, matrix_transpose, with_axes, with_shape
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.ops import Primitive
-from tinygrad_de.ops.linalg import CHOLESKY, SLOGDET, SOLVE, SOLVE_TRIANGULAR
+from tinygrad_de.ops.linalg import CHOLESKY, DET, SLOGDET, SOLVE, SOLVE_TRIANGULAR
 
 
 class SlogdetResult(NamedTuple):
@@ -125,9 +125,8 @@ def slogdet(a: TensorLike) -> SlogdetResult:
 
 @composite
 def det(a: TensorLike) -> Tensor:
-    """The determinant. Its gradient goes through the inverse, so at a singular matrix it raises LinAlgError."""
-    sign, logarithm = slogdet(square_matrices(a, "det"))
-    return sign * exp(logarithm)
+    """The determinant. At a singular matrix it has its gradient, but a second derivative raises LinAlgError."""
+    return apply(DET, square_matrices(a, "det"))
 
 
 @composite
