@@ -113,7 +113,7 @@ def test_an_exact_function_is_compiled_only_for_shapes_that_keep_coming():
         fast(td.rand(size), td.rand(size))
     pairs = [(td.rand(37), td.rand(37)) for _ in range(30)]
     results = [fast(*pair).tolist() for pair in pairs]
-    assert len(runs) == 20 + choice.PATIENCE + 1
+    assert len(runs) == 20 + choice.PATIENCE + 2
     assert results == [blend(*pair).tolist() for pair in pairs]
 
 
@@ -168,3 +168,9 @@ def test_where_memory_may_not_be_executable_eager_runs_on_numpy_and_jit_explains
     if result.returncode == 77:
         pytest.skip("this kernel cannot forbid executable memory")
     assert result.stdout.startswith("2.3026 1.0000\ntd.jit: this process may not make memory executable"), result.stderr
+
+
+def test_an_exact_function_lays_out_its_results_as_numpy_does():
+    fast = native(exact=True)(lambda a, b: [a + b, b * 2, b + a.T.T])
+    pair = td.randn(30, 20), td.randn(20, 30).T
+    assert len({tuple(y._value.strides for y in fast(*pair)) for _ in range(choice.PATIENCE + 2)}) == 1

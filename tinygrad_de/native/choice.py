@@ -60,7 +60,7 @@ def native(size: int = 0, *, exact: bool = False) -> Callable[[Callable[P, R]], 
                     return function(*args, **kwargs)
                 from tinygrad_de.native.fused import fuse
 
-                entry.fused = fuse(function, args, kwargs)
+                entry.fused = fuse(function, args, kwargs, exact)
                 if entry.fused is None:
                     entry.refused = True
                     return function(*args, **kwargs)

@@ -27,7 +27,7 @@ _SHRINKAGE = 16
 """A reduction is kept for the backward pass if it is this many times smaller than its input."""
 
 
-def fuse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Fused | None:
+def fuse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], exact: bool) -> Fused | None:
     """None if native code may not run here, or the function needs data, or uses state such as the random numbers."""
     if refusal():
         return None
@@ -37,8 +37,8 @@ def fuse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
         with tracing(function.__name__) as trace, using(recording=True, scope=None):
             inputs = [trace.placeholder(array, "cpu") for array in arrays]
             stand_ins = map(wrap, inputs)
-            args, kwargs = unflatten(structure, [next(stand_ins) if isinstance(x, Tensor) else x for x in leaves])
-            results, structure = flatten(function(*args, **kwargs))
+            traced = unflatten(structure, [next(stand_ins) if isinstance(x, Tensor) else x for x in leaves])
+            results, structure = flatten(function(*traced[0], **traced[1]))
             outputs = [read(y) for y in results]
     except TraceError:
         return None
@@ -47,7 +47,10 @@ def fuse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     program, constants = _program(trace, inputs, outputs)
     if any(x.device != "cpu" for x in program.inputs + program.steps):
         return None
-    return Fused(function.__name__, program, structure, arrays, constants)
+    # How an array lies decides how later sums over it round, so an exact function's results must lie as NumPy's do.
+    models = [y._value for y in flatten(function(*args, **kwargs))[0]] if exact else []
+    forward = functools.partial(compile_strided, examples=arrays + constants, like=dict(enumerate(models)))
+    return Fused(function.__name__, program, structure, constants, forward)
 
 
 def _program(trace: Trace, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Program, list[ndarray]]:
@@ -58,23 +61,27 @@ def _program(trace: Trace, inputs: Sequence[Any], outputs: Sequence[Any]) -> tup
 
 
 class Fused:
-    """Call it with tensors that lie as `arrays` do. The backward pass computes again all but the `saved` steps.
+    """Call it with tensors that lie as those traced did. The backward pass computes again all but the `saved` steps.
 
     Attributes:
         differentiable: The positions of the results that gradients flow through.
     """
 
     def __init__(
-        self, name: str, program: Program, structure: Structure, arrays: list[ndarray], constants: list[ndarray]
+        self,
+        name: str,
+        program: Program,
+        structure: Structure,
+        constants: list[ndarray],
+        compile: Callable[[Program], Any],
     ) -> None:
         self.name, self.program, self.structure, self.constants = name, program, structure, constants
         reached = dependents(program, [x for x in program.inputs if x.dtype.kind == "f"], passes_gradients)
         self.differentiable = [position for position, y in enumerate(program.outputs) if y in reached]
         # A maximum's gradient goes to the terms that equal it, so it must be computed again with them.
         reductions = [x for x in program.steps if x.op is SUM or (x.op.family == "reduction" and x not in reached)]
-        self.saved = [x for x in reductions if x.size * _SHRINKAGE <= x.inputs[0].size <= arrays[0].size]
-        whole = Program(program.inputs, program.steps, program.outputs + self.saved)
-        self.forward = compile_strided(whole, arrays + constants, {})
+        self.saved = [x for x in reductions if x.size * _SHRINKAGE <= x.inputs[0].size <= program.inputs[0].size]
+        self.forward = compile(Program(program.inputs, program.steps, program.outputs + self.saved))
         self.backwards: dict[tuple[Any, ...], Callable[..., list[Tensor | None]]] = {}
 
     def __call__(self, tensors: list[Tensor]) -> Any:
@@ -137,7 +144,7 @@ class Fused:
         trace.checks.clear()  # The forward pass has made them.
         program, constants = _program(trace, symbols, outputs)
         present = [x is not None for x in found]
-        sources = [position for position, exists in enumerate(present) if exists]
+        sources = [array for array, exists in zip(arrays, present) if exists]
         run = compile_strided(program, arrays + constants, dict(enumerate(sources)))
 
         def backward(arrays: list[ndarray]) -> list[Tensor | None]:

@@ -24,16 +24,17 @@ _WORTH_ALIGNING = 4096
 np.empty(31 << 20, np.uint8)
 
 
+def _view_of(x: np.ndarray) -> View:
+    strides = [stride // x.itemsize if size > 1 else 0 for stride, size in zip(x.strides, x.shape)]
+    return View(Buffer(x.dtype, x.size, "cpu"), 0, tuple(strides))
+
+
 def compile_strided(
-    program: Program, examples: Sequence[np.ndarray], like: Mapping[int, int]
+    program: Program, examples: Sequence[np.ndarray], like: Mapping[int, np.ndarray]
 ) -> Callable[..., list[np.ndarray]]:
-    """A function for arrays with the strides of `examples`. `like` maps outputs to inputs whose layout they take."""
-    target = host()
-    views = [
-        View(Buffer(x.dtype, x.size, "cpu"), 0, tuple(s // x.itemsize * (n > 1) for s, n in zip(x.strides, x.shape)))
-        for x in examples
-    ]
-    orders = {output: order_of(examples[source].shape, views[source]) for output, source in like.items()}
+    """A function for arrays with the strides of `examples`. `like` maps outputs to arrays whose layout they take."""
+    target, views = host(), list(map(_view_of, examples))
+    orders = {output: order_of(model.shape, _view_of(model)) for output, model in like.items()}
     plan, results = lower_views(
         prepare(program)[0], views, {}, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
     )
