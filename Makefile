@@ -48,8 +48,11 @@ bench: $(VENV)/.extra-dev
 
 # The GPU targets install nothing: they use the Python at hand, whose CuPy matches the machine's driver.
 # Files that never name a device are not even imported, so their libraries need not be there.
+# Four workers share the card if pytest-xdist is there, so JAX must not take all its memory.
 test-gpu:
-	PYTHONPATH="$(CURDIR)" $(PYTHON) -m pytest -q -rs --gpu -p tests.device_only -p tests.cuda_host.optional_packages $(ARGS) \
+	PYTHONPATH="$(CURDIR)" XLA_PYTHON_CLIENT_PREALLOCATE=false OMP_NUM_THREADS=1 $(PYTHON) -m pytest -v -rs --tb=short --gpu \
+		--continue-on-collection-errors -p tests.device_only -p tests.cuda_host.optional_packages \
+		$$($(PYTHON) -c 'import xdist' 2>/dev/null && echo -n4) $(ARGS) \
 		$$(grep -rlwE 'device|cuda|checked' tests --include 'test_*.py' --exclude-dir browser)
 
 bench-gpu:

@@ -12,7 +12,11 @@ nav:
       - examples.md
   - Models:
       - arrays.md
+      - writes.md
+      - linear-algebra.md
+      - probability.md
       - networks.md
+      - sequences.md
       - local-and-shared-weights.md
       - transforms.md
   - Training:

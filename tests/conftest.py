@@ -8,6 +8,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+td.set_num_threads(2)  # Whatever OMP_NUM_THREADS says, so that threaded kernels are tested.
 
 
 def pytest_addoption(parser):
@@ -38,3 +39,9 @@ def cuda(request):
 def device(request):
     """Each device in turn."""
     return "cpu" if request.param == "cpu" else request.getfixturevalue("cuda")
+
+
+@pytest.fixture(params=["eager", "jit"])
+def run(request):
+    """A decorator that leaves a function as it is, and then one that compiles it."""
+    return td.jit if request.param == "jit" else lambda function: function

@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.special
 
 import tinygrad_de as td
-from tinygrad_de.engine.autodiff import ON_TENSORS
+from tinygrad_de.engine.sweep import ON_TENSORS
 
 _rng = np.random.default_rng(0)
 

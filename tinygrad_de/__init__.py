@@ -24,6 +24,7 @@ from tinygrad_de.arrays.spellings import add_hints as _add_hints
 from tinygrad_de.arrays.transcendental import *  # noqa: F403
 from tinygrad_de.compiler.threads import get_num_threads as get_num_threads
 from tinygrad_de.compiler.threads import set_num_threads as set_num_threads
+from tinygrad_de.engine.modes import enable_grad as enable_grad
 from tinygrad_de.engine.modes import no_grad as no_grad
 from tinygrad_de.engine.tensor import Tensor as Tensor
 from tinygrad_de.engine.tracing import TraceError as TraceError
@@ -46,6 +47,7 @@ _LAZY: dict[str, str] = {
     "linalg": "arrays.linalg",
     "models": "models",
     "nn": "nn",
+    "tree": "tree",
     "optim": "optim",
     "special": "special",
     "summary": "summaries",
@@ -60,6 +62,7 @@ if _typing.TYPE_CHECKING:  # The same names, for editors and type checkers.
     from tinygrad_de import optim as optim
     from tinygrad_de import special as special
     from tinygrad_de import training as training
+    from tinygrad_de import tree as tree
     from tinygrad_de.arrays import linalg as linalg
     from tinygrad_de.arrays.arranging import *  # noqa: F403
     from tinygrad_de.arrays.missing import *  # noqa: F403

@@ -8,8 +8,8 @@ from tinygrad_de.arrays.elementwise import sigmoid as expit
 from tinygrad_de.arrays.numerical import sinc_near_zero
 from tinygrad_de.arrays.operands import together
 from tinygrad_de.arrays.reductions import logsumexp
-from tinygrad_de.engine.dispatch import unary
 from tinygrad_de.engine.modes import composite, current_mode
+from tinygrad_de.engine.shortcuts import unary
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.ops import special as kernels

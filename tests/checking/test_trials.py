@@ -15,7 +15,9 @@ def cases():
 def test_an_error_planted_in_each_rule_is_located(number, cases):
     errors, rule = list(trials.ERRORS), trials.RULES[number]
     outcomes = (
-        trials.try_planted(*rule, errors[(number + i) % len(errors)], cases[rule][0]) for i in range(len(errors))
+        trials.try_planted(*rule, errors[(number + i) % len(errors)], case)
+        for case in cases[rule]
+        for i in range(len(errors))
     )
     assert next(outcome for outcome in outcomes if outcome != "harmless") == "located"
 

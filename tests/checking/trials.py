@@ -10,8 +10,8 @@ import tinygrad_de.nn.functional as F
 from tests.op_table import DIFFERENTIABLE, Case, real
 from tinygrad_de.checking.sandbox import _widening
 from tinygrad_de.engine import autodiff
-from tinygrad_de.engine.autodiff import ON_TENSORS
 from tinygrad_de.engine.modes import current_mode, observing
+from tinygrad_de.engine.sweep import ON_TENSORS
 from tinygrad_de.ops import PRIMITIVES
 from tinygrad_de.programs.trees import tree_map
 
@@ -93,6 +93,8 @@ _FURTHER = [
     Case("cast", lambda xp, x: x.astype("float32"), (real(4),)),
     Case("transfer", lambda xp, x: ON_TENSORS.transfer(x, device="cpu"), (real(4),)),
     Case("scatter", lambda xp, x: ON_TENSORS.scatter(x, td.Tensor([2, 0, 2]), size=4, combine="add"), (real(3),)),
+    Case("revalue", lambda xp, x: ON_TENSORS.revalue(x, x.detach()), (real(4),)),
+    Case("scatter onto", lambda xp, x, y: ON_TENSORS.scatter_onto(x, y, td.Tensor([2, 0, 2])), (real(4), real(3))),
     Case("loop", _looped, (real(2), real(3, 2))),
 ]
 

@@ -105,3 +105,11 @@ def test_the_stand_in_refuses_and_wraps_as_cupy_does(stand_in):
         stand_in.add.at(x.astype("int8"), x, 1)
     assert not hasattr(stand_in, "errstate")
     assert x[x + 4].get().tolist() == x.take(x + 4).get().tolist() == [1, 2, 0]
+
+
+def test_small_integers_compare_with_any_number_but_do_not_wrap_in_sums():
+    pixels = td.Tensor(np.array([0, 255], np.uint8))
+    assert (pixels == -1).tolist() == [False, False]
+    assert td.jit(lambda x: x < 256)(pixels).tolist() == [True, True]
+    with pytest.raises(OverflowError, match=r"add: .*256.*astype"):
+        pixels + 256

@@ -197,7 +197,7 @@ def test_long_sums_stay_accurate_in_the_file(path):
 
 def test_every_primitive_is_converted_or_runs_on_the_host():
     unconverted = {name for name, op in PRIMITIVES.items() if not {name, op.family} & {*CONVERTERS, "host"}}
-    assert unconverted == {"literal", "loop", "pick"}
+    assert unconverted == {"literal", "loop", "pick", "scatter_onto"}
 
 
 def test_the_batch_may_lie_on_another_axis(path):

@@ -16,7 +16,8 @@ import pytest
 import tinygrad_de as td
 from tests.jit.twins import agree, training_step
 from tinygrad_de import nn, optim
-from tinygrad_de.jitting import cache, holders, snapshot, specialisation
+from tinygrad_de.jitting import cache, specialisation
+from tinygrad_de.watching import places, watcher
 
 SCALE = 1
 
@@ -395,7 +396,7 @@ def test_a_data_frame_is_watched():
 
 
 def test_a_huge_array_is_never_copied(monkeypatch):
-    monkeypatch.setattr(holders, "MAX_COPIED_BYTES", 100)
+    monkeypatch.setattr(places, "MAX_COPIED_BYTES", 100)
     data = np.arange(200.0)
     take = td.jit(lambda rows: td.Tensor(data)[rows])
     take(td.arange(2))
@@ -406,10 +407,10 @@ def test_a_huge_array_is_never_copied(monkeypatch):
 
 
 def test_too_much_reachable_state_is_refused(monkeypatch):
-    monkeypatch.setattr(snapshot, "MAX_PLACES", 200)
+    monkeypatch.setattr(watcher, "MAX_PLACES", 200)
     pairs = [[n] for n in range(500)]
     with pytest.raises(td.TraceError, match=r"more than 200 Python values, such as pairs\["):
-        td.jit(lambda x: x * pairs[0][0])(td.ones(2))
+        td.jit(lambda x: x * max(pairs)[0])(td.ones(2))
 
 
 def test_endless_retracing_warns_once_and_names_the_cause():
@@ -417,11 +418,11 @@ def test_endless_retracing_warns_once_and_names_the_cause():
     f = td.jit(lambda x: x + (config.scale > 0))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for config.scale in range(1, 2 * cache.CAPACITY):
+        for config.scale in range(1, 2 * cache.ALIKE):
             f(td.ones(2))
     assert [w.filename for w in caught] == [__file__]
     assert "config.scale keeps changing" in str(caught[0].message)
-    assert len(f._cache.entries) == cache.CAPACITY
+    assert len(f._cache.entries) == cache.ALIKE
 
 
 def test_users_text_never_becomes_code():

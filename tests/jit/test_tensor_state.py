@@ -134,7 +134,7 @@ def test_a_step_may_switch_the_mode_itself():
         for f in [noisy, noisy, exact, exact] * 4:
             yield f(td.ones(8)), model[0].training
 
-    agree(scenario, traces=4)
+    agree(scenario, traces=2)
 
 
 class Net(nn.Module):

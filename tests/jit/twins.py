@@ -31,7 +31,8 @@ def agree(scenario, traces=None, tolerance=1e-5):
             else:
                 np.testing.assert_array_equal(found, expected, err_msg=f"result {number}")
     if traces is not None:
-        assert sum(function.traces for function in made) == traces
+        found = sum(function.traces for function in made)
+        assert found == traces, found
     return made
 
 

@@ -39,7 +39,7 @@ def test_parameters_are_found_in_nested_containers_and_cycles_end():
 def test_sets_of_layers_and_endless_nesting_are_refused():
     with pytest.raises(TypeError, match="Use a list"):
         list(holding(layers={nn.ReLU()}).parameters())
-    deep, nested = nn.ReLU(), []
+    deep, nested = nn.ReLU(), [nn.ReLU()]
     for _ in range(2000):
         deep, nested = nn.Sequential(deep), [nested]
     for model in (deep, holding(nested=nested)):
@@ -131,6 +131,7 @@ def test_a_frozen_layer_stays_and_passes_gradients_on():
     optimizer, before = optim.Adam(model.parameters()), values(model)
     model(td.ones(2)).backward()
     model[1].requires_grad_(False)
+    optimizer.zero_grad()
     model(td.ones(2)).backward()
     optimizer.step()
     assert [name for name, value in values(model).items() if value != before[name]] == ["0.weight", "0.bias"]

@@ -13,10 +13,11 @@ PACKAGE = Path(td.__file__).parent
 
 # A part may import itself, and any part in its own row or an earlier one.
 LAYERS = [
-    {"backends"},
+    {"backends", "cpython"},
     {"ops"},
     {"engine"},
-    {"programs"},
+    {"writes"},
+    {"programs", "watching", "tree"},
     {"arrays"},
     {"compiler"},
     {"transforms"},

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from tinygrad_de.arrays.views import as_view
 from tinygrad_de.backends import get_backend
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT32, as_dtype
-from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.ops.elementwise import CAST, IDENTITY
 from tinygrad_de.ops.movement import TRANSFER
+from tinygrad_de.writes.parts import DETACHED
+from tinygrad_de.writes.ties import tied
 
 __all__ = ["astype", "copy", "detach"]
 
@@ -45,8 +45,7 @@ def detach(x: TensorLike) -> Tensor:
     else:
         with using(recording=False):  # A step of its own, so that a replay of the trace also stops the gradient here.
             result = apply(IDENTITY, x)
-    # People write to a detached parameter to change the parameter, but to a detached result to build a target.
-    return as_view(result, x, "detach()") if type(x._node) is Leaf else result
+    return tied(result, x, DETACHED)
 
 
 def as_float(x: TensorLike) -> Tensor:

@@ -6,9 +6,10 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from tinygrad_de.arrays.conversion import as_float, astype, copy, detach, to
-from tinygrad_de.engine.dispatch import SCALARS, apply, binary, check_broadcast, promote, scalar, unary
+from tinygrad_de.engine.dispatch import SCALARS, apply, check_broadcast, promote, scalar
 from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
+from tinygrad_de.engine.shortcuts import binary, unary
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops import elementwise as ops

@@ -12,21 +12,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_de.arrays.arguments import as_axis, as_shape
+from tinygrad_de.arrays.arguments import as_axis, as_shape, replaced
 from tinygrad_de.arrays.conversion import astype, to
-from tinygrad_de.arrays.creation import positions
+from tinygrad_de.arrays.creation import iota, positions
 from tinygrad_de.arrays.elementwise import minimum
 from tinygrad_de.arrays.shaping import one_axis, with_axes, with_shape
-from tinygrad_de.arrays.views import as_view
 from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import call_in_scope, composite, current_mode, user_site
-from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read
 from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import REMAINDER
 from tinygrad_de.ops.indexing import CHECK_RANGE, GATHER, SCATTER, range_error
 from tinygrad_de.ops.movement import SLICE
+from tinygrad_de.programs.knowns import constant_difference, known_data
+from tinygrad_de.writes.parts import SHIFTED, SLICED, Box, Move, row_major
+from tinygrad_de.writes.ties import tied
 
 __all__ = ["nonzero", "segment_sum", "take", "take_along_axis"]
 
@@ -54,30 +56,44 @@ class Selection(NamedTuple):
     """A parsed key.
 
     Attributes:
-        starts, steps, counts: The region, along each axis of the tensor.
+        box: The region.
         shape: The region's shape, without the axes of integers, with those of `None`, and with each mask's merged.
         arrays: By axis of `shape`, each integer array or mask, as it was given.
         place: The axis of the result at which the arrays' broadcast shape goes.
+        shifts: By axis of the tensor, a traced integer that moves the region along it.
     """
 
-    starts: Shape
-    steps: Shape
-    counts: Shape
+    box: Box
     shape: Shape
     arrays: dict[int, Any]
     place: int
+    shifts: dict[int, Tensor]
 
     def region(self, x: Tensor) -> Tensor:
-        if (
-            self.counts != x._value.shape
-            or min(self.steps, default=1) < 0
-            or not (self.arrays or self.shape != x.shape)
-        ):
-            x = apply(SLICE, x, starts=self.starts, steps=self.steps, shape=self.counts)
+        starts, steps, counts = self.box
+        for axis, shift in self.shifts.items():
+            rows = iota(counts[axis], x.device) * steps[axis] + to(shift, x.device)
+            x, steps = _gather(x, {axis: rows}, axis, "indexing"), replaced(steps, axis, 1)
+        changes_nothing = counts == x._value.shape and min(steps, default=1) > 0
+        if not changes_nothing or not (self.arrays or self.shape != counts):
+            x = apply(SLICE, x, starts=starts, steps=steps, shape=counts)
         return with_shape(x, self.shape)
+
+    def move(self, x: Tensor) -> tuple[Move, Any]:
+        """How the region is a view of x."""
+        if not self.shifts:
+            return SLICED, self.box
+        strides = row_major(x.shape)
+        return SHIFTED, (self.box, sum(to(shift, x.device) * strides[axis] for axis, shift in self.shifts.items()))
+
+
+def _is_integer_tensor(part: Any) -> bool:
+    return isinstance(part, Tensor) and not part.shape and part.dtype.kind in "iu"
 
 
 def _as_part(part: Any) -> Any:
+    if _is_integer_tensor(part) and current_mode().trace is None:
+        return int(part)
     if isinstance(part, Tensor | np.ndarray):
         return part
     if isinstance(part, list | tuple | range | bool | np.bool_):
@@ -129,11 +145,18 @@ def _parse(parts: list[Any], sizes: Shape) -> Selection:
     starts, steps, counts = [0] * len(sizes), [1] * len(sizes), list(sizes)
     shape: list[int] = []
     arrays: dict[int, Any] = {}
+    shifts: dict[int, Tensor] = {}
     pointed: list[tuple[int, int]] = []  # Of each array and integer, the place in the key and in the region.
     axis = 0
     for position, part in enumerate(parts):
         taken = 1
-        if type(part) is slice:
+        if type(part) is slice and _is_integer_tensor(part.start) and current_mode().trace is not None:
+            shifts[axis], steps[axis], counts[axis] = _moving_slice(part, sizes[axis], axis)
+            shape.append(counts[axis])
+        elif _is_integer_tensor(part):
+            shifts[axis], counts[axis] = checked_index(part, sizes[axis], f"indexing axis {axis}: index"), 1
+            pointed.append((position, len(shape)))
+        elif type(part) is slice:
             rows = range(sizes[axis])[part]
             counts[axis] = count = len(rows)
             starts[axis], steps[axis] = rows.start if count else 0, rows.step if count > 1 else 1
@@ -162,28 +185,43 @@ def _parse(parts: list[Any], sizes: Shape) -> Selection:
         axis += taken
     together = arrays and pointed[-1][0] - pointed[0][0] == len(pointed) - 1
     place = pointed[0][1] if together else 0
-    return Selection(tuple(starts), tuple(steps), tuple(counts), (*shape, *sizes[axis:]), arrays, place)
+    return Selection(Box(tuple(starts), tuple(steps), tuple(counts)), (*shape, *sizes[axis:]), arrays, place, shifts)
+
+
+def _moving_slice(part: slice, size: int, axis: int) -> tuple[Tensor, int, int]:
+    """The start, step and length of a traced slice such as `i : i + 8`, which must lie wholly inside its axis."""
+    span = constant_difference(read(part.stop), read(part.start)) if _is_integer_tensor(part.stop) else None
+    step = 1 if part.step is None else operator.index(part.step)
+    if span is None or step <= 0:
+        raise TraceError(
+            f"{user_site()}: the length of this slice depends on a tensor's data, which {current_mode().trace.purpose} "
+            "does not have while it traces. Write x[i : i + n] with a Python integer n, or mask with td.where"
+        )
+    count = len(range(0, span, step))
+    room = size - (count - 1) * step if count else size + 1
+    what = f"indexing axis {axis}: a traced slice of {count} cannot be cut short, and its start"
+    return checked_index(part.start, room, what, negative=False), step, count
 
 
 def _true_positions(mask: Any, device: str) -> Tensor:
     """Where a flattened mask is true."""
-    trace = current_mode().trace
-    if trace is not None and isinstance(mask, Tensor):
-        raise TraceError(
-            f"{user_site()}: the shape of x[mask] depends on the mask's data, which {trace.purpose} does not have "
-            "while it traces. Keep the shape with td.where(mask, x, 0)"
-        )
-    return Tensor(np.flatnonzero(mask.numpy() if isinstance(mask, Tensor) else mask), device=device)
+    if isinstance(mask, Tensor):
+        mask = known_data(mask, "the shape of x[mask]", "Keep the shape with td.where(mask, x, 0)")
+    return Tensor(np.flatnonzero(mask), device=device)
 
 
-def _gather(x: Tensor, indices: dict[int, Tensor], place: int, operation: str) -> Tensor:
-    """Index some axes of x at once, by checked indices. Their broadcast shape goes at axis `place` of the result."""
+def _check_together(indices: dict[int, Tensor], operation: str) -> None:
     if len({index.shape for index in indices.values()}) > 1:
         shapes = [index.shape for index in indices.values()]
         try:
             np.broadcast_shapes(*shapes)
         except ValueError:
             raise IndexError(f"{operation}: index arrays of shapes {shapes} do not broadcast together") from None
+
+
+def _gather(x: Tensor, indices: dict[int, Tensor], place: int, operation: str) -> Tensor:
+    """Index some axes of x at once, by checked indices. Their broadcast shape goes at axis `place` of the result."""
+    _check_together(indices, operation)
     (first, flat), *rest = indices.items()
     if not rest and first == 0:
         return apply(GATHER, x, flat)
@@ -200,15 +238,20 @@ def _index_on(device: str, index: TensorLike, size: int, what: str) -> Tensor:
     return to(checked_index(index, size, what), device)
 
 
-def select(x: Tensor, selection: Selection) -> Tensor:
-    """The elements that a key with arrays names."""
+def checked_indices(selection: Selection, device: str) -> dict[int, Tensor]:
+    """By axis of the region, the positions that a key's arrays name."""
     indices = {
-        axis: _true_positions(part, x.device)
+        axis: _true_positions(part, device)
         if is_mask(part)
-        else _index_on(x.device, part, selection.shape[axis], "indexing: index")
+        else _index_on(device, part, selection.shape[axis], "indexing: index")
         for axis, part in selection.arrays.items()
     }
-    return _gather(selection.region(x), indices, selection.place, "indexing")
+    _check_together(indices, "indexing")
+    return indices
+
+
+def _select(x: Tensor, selection: Selection) -> Tensor:
+    return _gather(selection.region(x), checked_indices(selection, x.device), selection.place, "indexing")
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
@@ -220,8 +263,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     """
     selection = parse(key, x._value.shape)
     if selection.arrays:
-        return call_in_scope("composite", "index", select, (x, selection), {})
-    return as_view(selection.region(x), x, "indexing")
+        return call_in_scope("composite", "index", _select, (x, selection), {})
+    return tied(selection.region(x), x, *selection.move(x))
 
 
 @composite

@@ -7,7 +7,6 @@ from tinygrad_de.arrays.arguments import Axes, ShapeLike, as_axis, as_integers, 
 from tinygrad_de.arrays.conversion import copy
 from tinygrad_de.arrays.indexing import take
 from tinygrad_de.arrays.shaping import along, broadcast_to, one_axis, with_shape
-from tinygrad_de.arrays.views import as_view
 from tinygrad_de.engine.dispatch import apply, promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
@@ -85,7 +84,7 @@ def _split(x: TensorLike, cuts: ShapeLike, axis: int, operation: str) -> list[Te
         raise ValueError(  # As positions these would give an empty part, which nobody asks for in this way.
             f"{operation} takes positions, not sizes: write {operation}(x, {[*itertools.accumulate(ends)][:-1]}, axis)"
         )
-    return [as_view(along(x, axis, slice(*span)), x, operation) for span in itertools.pairwise((0, *ends, size))]
+    return [x[(*[slice(None)] * axis, slice(*span))] for span in itertools.pairwise((0, *ends, size))]
 
 
 def split(x: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:

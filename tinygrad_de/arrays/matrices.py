@@ -4,8 +4,7 @@ from tinygrad_de.arrays.arguments import as_axes, as_integers
 from tinygrad_de.arrays.creation import positions
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.reductions import sum
-from tinygrad_de.arrays.shaping import along, with_axes, with_shape
-from tinygrad_de.arrays.views import as_view
+from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
@@ -23,12 +22,11 @@ def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> 
     """
     x, (offset,) = as_tensor(x), as_integers(offset, "diagonal")
     pair = as_axes((axis1, axis2), x.ndim, "diagonal")
-    matrices = with_axes(x, (*[axis for axis in range(x.ndim) if axis not in pair], *pair))
+    matrices = x.transpose((*[axis for axis in range(x.ndim) if axis not in pair], *pair))
     *lead, rows, columns = matrices.shape
     top, left = max(-offset, 0), max(offset, 0)
     start, count, step = top * columns + left, max(min(rows - top, columns - left), 0), columns + 1
-    flat = with_shape(matrices, (*lead, rows * columns))
-    return as_view(along(flat, len(lead), slice(start, start + count * step, step)), x, "diagonal")
+    return matrices.reshape(*lead, rows * columns)[..., start : start + count * step : step]
 
 
 @composite

@@ -17,6 +17,7 @@ from tinygrad_de.arrays import (
     assignment,
     conversion,
     elementwise,
+    gradients,
     indexing,
     interop,
     joining,
@@ -30,7 +31,6 @@ from tinygrad_de.arrays import (
 from tinygrad_de.arrays.arguments import ShapeLike, as_axis, unpacked
 from tinygrad_de.arrays.assignment import in_place
 from tinygrad_de.arrays.spellings import Missing, Size, add_hints, hinted
-from tinygrad_de.arrays.views import refuse_lost_write
 from tinygrad_de.engine import autodiff
 from tinygrad_de.engine.dispatch import SCALARS
 from tinygrad_de.engine.tensor import Tensor, TensorLike
@@ -115,9 +115,10 @@ class TensorMethods:
     def __dir__(self) -> list[str]:
         return [name for name in object.__dir__(self) if not isinstance(vars(Tensor).get(name), Missing)]
 
-    def _refuse_if_part(self: Any, operation: str) -> None:
-        refuse_lost_write(self, operation)
-
+    assign = assignment.assign
+    grad = property(gradients.get_grad, gradients.set_grad)
+    register_hook = gradients.register_hook
+    retain_grad = gradients.retain_grad
     backward = autodiff.backward
     astype = conversion.astype
     copy = conversion.copy

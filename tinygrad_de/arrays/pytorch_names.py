@@ -276,7 +276,7 @@ ADVICE = {
     "torch.func": "td.grad, td.vmap, td.jacobian, td.jvp and td.vjp",
     "torch.compile model.compile": "td.jit(step), on the whole training step",
     "torch.inference_mode": "td.no_grad()",
-    "torch.set_grad_enabled": "td.no_grad() or enable_grad()",
+    "torch.set_grad_enabled": "td.no_grad() or td.enable_grad()",
     "torch.utils": "td.DataLoader for data, and td.checkpoint to recompute",
     "torch.use_deterministic_algorithms torch.set_float32_matmul_precision": "nothing: there is no such switch",
     "torch.set_printoptions": "np.set_printoptions",

@@ -9,6 +9,7 @@ True
 
 import math
 import os
+import threading
 from typing import Any, Unpack
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from tinygrad_de.arrays.arguments import ShapeLike, as_axis, as_integers, as_shape, fits, unpacked
 from tinygrad_de.arrays.conversion import as_float, astype, detach
 from tinygrad_de.arrays.creation import Options, asarray, dtype_and_device, finished, iota
-from tinygrad_de.arrays.elementwise import clip, cos, isfinite, log, log1p, sqrt
+from tinygrad_de.arrays.elementwise import clip, cos, isfinite, log, log1p, maximum, sqrt
 from tinygrad_de.arrays.indexing import take
 from tinygrad_de.arrays.reductions import argmax, cumsum
 from tinygrad_de.arrays.shaping import with_shape
@@ -25,7 +26,8 @@ from tinygrad_de.backends.cpu import quiet_context
 from tinygrad_de.engine.dispatch import SCALARS, apply, promote
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64, INT64
 from tinygrad_de.engine.modes import composite, current_mode
-from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap, write
+from tinygrad_de.engine.shared import RANDOM_STATE, SHARED_STATE, entropy
+from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, wrap, write
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.indexing import CHECK_RANGE
 
@@ -45,42 +47,69 @@ __all__ = [
 UINT32, UINT64 = np.dtype("uint32"), np.dtype("uint64")
 MAX_ELEMENTS = 2**32
 
-STATE = Tensor(np.frombuffer(os.urandom(8), UINT64).reshape(()))
-"""The generator's whole state. Every call of `bits` adds `INCREMENT` to it."""
+STATE = RANDOM_STATE
+"""The generator's whole state. Every call of `next_key` adds `INCREMENT` to it."""
 INCREMENT = 0x9E3779B97F4A7C15
+_SEEDED = threading.Event()
 
 
 def manual_seed(seed: int) -> None:
     """Restart the random numbers, for all devices. Without a seed they start from the system's entropy."""
     if not isinstance(seed, int | np.integer):
         raise TypeError(f"manual_seed: the seed must be an integer, got {seed!r}")
-    STATE.assign(promote(STATE, int(seed) % 2**64)[1])
+    with SHARED_STATE:
+        STATE.assign(promote(STATE, int(seed) % 2**64)[1])
+    _SEEDED.set()
 
 
-def bits(shape: Shape, device: str) -> Tensor:
-    """Random uint32 values: a two-multiply hash of each position, under two keys from SplitMix64."""
-    size = math.prod(shape)
-    if size > MAX_ELEMENTS:
+def _part_from_parent() -> None:
+    """Forked workers must not all draw the same numbers, unless the program has asked for a seed."""
+    if not _SEEDED.is_set():
+        STATE._value = entropy()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_part_from_parent)
+
+
+def next_key() -> Tensor:
+    """Advance the generator, and return its new state. No two calls get the same, from whatever thread."""
+    mode = current_mode()
+    with SHARED_STATE:
+        state = wrap(quiet_context().run(np.add, STATE._value, INCREMENT)[...]) if mode.plain else STATE + INCREMENT
+        write(STATE, read(state))
+    return state
+
+
+def _size(shape: Shape) -> int:
+    if math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(f"random: shape {shape} has more than 2**32 elements. Draw it in parts")
+    return math.prod(shape)
+
+
+def hashed(key: Tensor, shape: Shape, device: str) -> Tensor:
+    """uint32 values: a two-multiply hash of each position, under two keys that SplitMix64 makes of `key`."""
+    size = _size(shape)
     if device == "cpu" and current_mode().plain:  # The same lines on bare arrays cost a fifth for a small draw.
-        state, values = quiet_context().run(_advance, STATE._value, np.arange(size, dtype=UINT32))
-        write(STATE, np.asarray(state))
-        return wrap(values.reshape(shape))
-    state, values = _advance(STATE, with_shape(iota(size, device, UINT32), shape))
-    STATE.assign(state)
-    return values  # type: ignore[no-any-return]
+        return wrap(quiet_context().run(_hash, key._value[()], np.arange(size, dtype=UINT32)).reshape(shape))
+    return _hash(key, with_shape(iota(size, device, UINT32), shape))  # type: ignore[no-any-return]
 
 
-def _advance(state: Any, counter: Any) -> tuple[Any, Any]:
-    """The next state, and the hash of each counter value. It takes Tensors or NumPy arrays."""
-    state = state + INCREMENT
-    key = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
+def _hash(key: Any, counter: Any) -> Any:
+    """It takes Tensors or NumPy values."""
+    key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
     key = (key ^ (key >> 27)) * 0x94D049BB133111EB
     key = key ^ (key >> 31)
     x = counter + key.astype(UINT32)
     x = (x ^ (x >> 16)) * 0x21F0AAAD + (key >> 32).astype(UINT32)
     x = (x ^ (x >> 15)) * 0x735A2D97
-    return state, x ^ (x >> 15)
+    return x ^ (x >> 15)
+
+
+def bits(shape: Shape, device: str) -> Tensor:
+    """Random uint32 values."""
+    _size(shape)  # A refused draw must not advance the generator.
+    return hashed(next_key(), shape, device)
 
 
 def wide_bits(shape: Shape, device: str) -> Tensor:
@@ -166,16 +195,38 @@ def bernoulli(p: TensorLike, size: ShapeLike | None = None, *, device: str | Non
 
 
 def randint(
-    low: int, high: int | None = None, size: ShapeLike | None = None, dtype: Any = None, **options: Unpack[Options]
+    low: int | Tensor,
+    high: int | Tensor | None = None,
+    size: ShapeLike | None = None,
+    dtype: Any = None,
+    **options: Unpack[Options],
 ) -> Tensor:
     """Uniform integers from `low` up to but without `high`, or from 0 up to `low`. They are int64 by default."""
-    low, high = as_integers((0, low) if high is None else (low, high), "randint")
+    low, high = (0, low) if high is None else (low, high)
     dtype, device = dtype_and_device("randint", dtype, options, INT64)
     limits = np.iinfo(dtype if dtype.kind in "iu" else INT64)
-    if not (max(limits.min, -(2**63)) <= low < high <= min(limits.max + 1, 2**63) and high - low <= 2**48):
-        raise ValueError(f"randint: needs low < high, at most 2**48 apart and within {dtype}, got {low} and {high}")
-    offsets = wide_bits(() if size is None else as_shape(size, "randint"), device) % (high - low)
+    least, most = max(limits.min, -(2**63)), min(limits.max, 2**63 - 1)
+    needs = f"randint: needs low < high, at most 2**48 apart and within {dtype}"
+    span: Any
+    if current_mode().trace is not None and (isinstance(low, Tensor) or isinstance(high, Tensor)):
+        low, high = (_bound(x, device) for x in (low, high))
+        valid = (least <= low) & (low < high) & (high - 1 <= most) & (high - low <= 2**48) & (high - low > 0)
+        _require(valid, f"{needs}. The number of bounds at fault,")
+        span = astype(maximum(high - low, 1), UINT64)
+    else:
+        low, high = as_integers((low, high), "randint")
+        span = high - low
+        if not (least <= low < high <= most + 1 and span <= 2**48):
+            raise ValueError(f"{needs}, got {low} and {high}")
+    offsets = wide_bits(() if size is None else as_shape(size, "randint"), device) % span
     return finished(astype(astype(offsets, INT64) + low, dtype), options)
+
+
+def _bound(value: int | Tensor, device: str) -> Tensor:
+    bound = asarray(value, device=device)
+    if bound.shape or bound.dtype.kind not in "iu":
+        raise TypeError(f"randint: a bound must be one integer, got {bound.dtype} of shape {bound.shape}")
+    return astype(bound, INT64)
 
 
 def _population(items: TensorLike, operation: str, device: str | None) -> Tensor:

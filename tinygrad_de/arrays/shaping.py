@@ -3,21 +3,18 @@
 import math
 
 from tinygrad_de.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_integers, as_shape, fits, replaced
-from tinygrad_de.arrays.views import as_view
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import BROADCAST, RESHAPE, SLICE, TRANSPOSE
+from tinygrad_de.writes.parts import RESHAPED, SLICED, TRANSPOSED, Box
+from tinygrad_de.writes.parts import with_shape as with_shape
+from tinygrad_de.writes.ties import tied
 
 __all__ = [
     "broadcast_to", "expand_dims", "flip", "matrix_transpose", "moveaxis", "permute_dims", "ravel", "reshape",
     "squeeze", "swapaxes", "transpose",
 ]  # fmt: skip
-
-
-def with_shape(x: Tensor, shape: Shape) -> Tensor:
-    """`reshape` for library code: no checks, and `x` itself if nothing changes."""
-    return x if x._value.shape == shape else apply(RESHAPE, x, shape=shape)
 
 
 def with_axes(x: Tensor, axes: Shape) -> Tensor:
@@ -55,7 +52,7 @@ def reshape(x: TensorLike, shape: ShapeLike) -> Tensor:
             f"reshape: the {size} elements of shape {x.shape} do not fill shape {asked}. "
             "The sizes must multiply to that number, and at most one may be -1"
         )
-    return as_view(apply(RESHAPE, x, shape=sizes), x, "reshape")
+    return tied(apply(RESHAPE, x, shape=sizes), x, RESHAPED)
 
 
 def ravel(x: TensorLike) -> Tensor:
@@ -72,7 +69,7 @@ def transpose(x: TensorLike, axes: Axes = None) -> Tensor:
         raise ValueError(
             f"transpose: axes {axes} must list all {rank} axes of shape {x.shape}. To swap two, use swapaxes"
         )
-    return as_view(apply(TRANSPOSE, x, axes=order), x, "transpose")
+    return tied(apply(TRANSPOSE, x, axes=order), x, TRANSPOSED, order)
 
 
 permute_dims = transpose
@@ -134,4 +131,4 @@ def flip(x: TensorLike, axis: Axes = None) -> Tensor:
     axes = as_axes(axis, x.ndim, "flip")
     steps = tuple([-1 if place in axes and size else 1 for place, size in enumerate(x.shape)])
     starts = tuple([size - 1 if step < 0 else 0 for size, step in zip(x.shape, steps)])
-    return as_view(apply(SLICE, x, starts=starts, steps=steps, shape=x.shape), x, "flip")
+    return tied(apply(SLICE, x, starts=starts, steps=steps, shape=x.shape), x, SLICED, Box(starts, steps, x.shape))

@@ -19,9 +19,9 @@ from tinygrad_de.checking.places import place_of
 from tinygrad_de.checking.provenance import Origin, Provenance, dependent_on
 from tinygrad_de.checking.sandbox import on_host
 from tinygrad_de.checking.subject import EPSILON, Run, Subject
-from tinygrad_de.engine.autodiff import input_gradients
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import observing, using
+from tinygrad_de.engine.sweep import input_gradients
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.ops import PRIMITIVES, Primitive
 from tinygrad_de.ops.elementwise import CAST, COS, FLOOR, FLOOR_DIVIDE, RINT, SIN

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ import numpy as np
 from tinygrad_de.checking.places import place_of
 from tinygrad_de.checking.probing import scales
 from tinygrad_de.checking.subject import Run, Subject, Variable, is_float_array, variable_of
+from tinygrad_de.cpython import holders_of
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.graph import Leaf, Node, ancestors
@@ -180,7 +180,7 @@ def _with_captured(subject: Subject, function: Callable[..., Any]) -> Subject:
     ]
     # A leaf does not know its tensor, and transforms pass only copies of that to operations. The collector knows it.
     if loose := {leaf for leaf in leaves if leaf not in owners}:
-        for holder in gc.get_referrers(*loose):
+        for holder in holders_of(loose):
             if isinstance(holder, Tensor) and holder._node in loose:
                 owners.setdefault(holder._node, []).append(holder)
     found: dict[Node, Variable] = {}

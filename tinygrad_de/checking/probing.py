@@ -13,9 +13,11 @@ from tinygrad_de.checking.analytic import Analytic, graph_of, random_signed
 from tinygrad_de.checking.sandbox import apply_widened, on_host
 from tinygrad_de.checking.subject import Subject, Variable
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.tensor import Tensor, read, wrap
+from tinygrad_de.engine.tensor import Tensor, wrap
+from tinygrad_de.programs.capture import Blank, trace_call
+from tinygrad_de.programs.leaves import untracked
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import replay, tracing
+from tinygrad_de.programs.replay import replay
 from tinygrad_de.transforms import vmap
 
 _FOREIGN_COST = 200_000  # Code that cannot be seen into is taken to be this slow, plus ten for each element.
@@ -156,10 +158,14 @@ class Prober:
 
 def as_program(subject: Subject, results: Callable[..., Iterable[Tensor]]) -> tuple[Program, list[Tensor]]:
     """`results(run)` as a pure program, with its inputs: the variables, then the rest of what it reads."""
-    with tracing("td.gradcheck") as trace:
-        symbols = [trace.placeholder(x.point, x.device) for x in subject.variables]
-        with subject.running([x.tensor(symbol) for x, symbol in zip(subject.variables, symbols)]) as run:
-            outputs = [read(y) for y in results(run)]
-    cells = {symbol: cell for cell, symbol in trace.reads.values() if symbol is not None}
-    inputs = [wrap(move(x.point, x.device)) for x in subject.variables] + [wrap(cell._value) for cell in cells.values()]
-    return Program.between([*symbols, *cells], outputs, trace.checks), inputs
+
+    def run_on(*values: Tensor) -> list[Tensor]:
+        with subject.running([x.tensor(y._value) for x, y in zip(subject.variables, values)]) as run:
+            return [untracked(y) for y in results(run)]
+
+    captured = trace_call(
+        "td.gradcheck", run_on, [Blank(x.point.shape, x.point.dtype, x.device) for x in subject.variables]
+    )
+    inputs = [wrap(move(x.point, x.device)) for x in subject.variables] + list(map(untracked, captured.closure))
+    program = captured.program
+    return Program.between(program.inputs, program.outputs[: len(captured.tracked)], captured.trace.checks), inputs

@@ -17,6 +17,7 @@ from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.nn.restoring import Restorer, restoring
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.elementwise import CAST
+from tinygrad_de.programs.journal import substituted
 
 
 def on_host(value: Any) -> np.ndarray:
@@ -54,7 +55,7 @@ def _widening(op: Primitive, inputs: Sequence[Tensor], attributes: dict[str, Any
 def sandbox(stand_ins: Sequence[tuple[Tensor, Tensor]], modules: Sequence[Any]) -> Iterator[Restorer]:
     """Inside, floats are float64 and the first tensor of each pair is the second. Afterwards, all is as it was."""
     with restoring(modules) as restorer, using(recording=True, observers=(_widening, *current_mode().observers)):
-        for tensor, stand_in in stand_ins:
+        for tensor, _ in stand_ins:
             restorer.before_write(tensor)
-            tensor._value, tensor._node = stand_in._value, stand_in._node
-        yield restorer
+        with substituted(stand_ins):
+            yield restorer

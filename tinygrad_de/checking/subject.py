@@ -95,7 +95,9 @@ class Subject:
         stand_ins = [(owner, x) for variable, x in zip(self.variables, tensors) for owner in variable.owners]
         with sandbox(stand_ins, self.modules) as restorer:
             outputs = self.function([wrap(x._value, x._node) for x in tensors])
-            writes = {key: (x, x._value) for key, (x, _, _) in restorer.cells.items() if isinstance(x, Tensor)}
+            writes = {
+                key: (x, x._value) for key, (x, _, _) in restorer.journal.entries.items() if isinstance(x, Tensor)
+            }
             yield Run(tensors, {name: snapshot(y) for name, y in outputs.items()}, start, writes)
 
     def run(self) -> Run:

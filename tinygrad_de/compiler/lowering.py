@@ -20,6 +20,7 @@ from tinygrad_de.compiler.mixing import lower_mix
 from tinygrad_de.compiler.plan import HostCall, Kernel, Plan
 from tinygrad_de.compiler.scattering import Piece, Scattered, scaled
 from tinygrad_de.compiler.workspace import HEAVIEST_EXPRESSION, LARGE, Workspace
+from tinygrad_de.compiler.writing import lower_write
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape, Spec, movement
@@ -218,6 +219,8 @@ class Lowering(Workspace):
         return results if step.parts else results[0]
 
     _transfer = _host
+
+    _update = _put = lower_write
 
     _loop = lower_loop
 

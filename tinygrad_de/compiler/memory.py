@@ -7,10 +7,7 @@ import numpy as np
 
 from tinygrad_de.compiler.plan import ALIGNMENT
 from tinygrad_de.ops import DType, Shape
-
-
-class Block(bytearray):
-    """The memory of exactly one array. Being no array itself, it makes that array the `base` of all its views."""
+from tinygrad_de.ops.primitive import Block
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> np.ndarray:

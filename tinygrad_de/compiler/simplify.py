@@ -7,6 +7,7 @@ from tinygrad_de.engine.graph import next_order
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops.elementwise import IDENTITY
 from tinygrad_de.ops.movement import BROADCAST, PICK, RESHAPE
+from tinygrad_de.programs.capture import dependents
 from tinygrad_de.programs.program import Program
 
 
@@ -49,7 +50,10 @@ def simplify(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
     for step in result.steps:
         if not step.shape and step.op.family in ("elementwise", "source") and early.issuperset(step.inputs):
             early.add(step)
-    result.steps.sort(key=lambda step: step not in early)
+    # A write to an input goes last, with all that follows from it: it is in place only if nothing can fail afterwards.
+    inputs = set(program.inputs)
+    late = dependents(result, [x for x in result.steps if x.op.overwrite is not None and x.inputs[0] in inputs])
+    result.steps.sort(key=lambda step: (step in late, step not in early))
     return result, originals
 
 

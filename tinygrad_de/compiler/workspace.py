@@ -24,6 +24,7 @@ from tinygrad_de.compiler.fusion import Timeline, new_view
 from tinygrad_de.compiler.layout import Habits
 from tinygrad_de.compiler.plan import Plan
 from tinygrad_de.compiler.scattering import Scattered
+from tinygrad_de.compiler.writing import overwritable
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import EMBED, WINDOWS
@@ -68,6 +69,7 @@ class Workspace(ABC):
         self.orders = {program.outputs[position]: order for position, order in orders.items()}
         self.output_orders = orders
         self.orders |= {x: order_of(x.shape, view) for x, view in self.overwrites.items()}
+        self.overwritable = overwritable(program, {program.inputs[position] for position in in_place.values()})
         for step in program.steps:
             if step not in self.values:
                 self.values[step] = self.lower(step)
@@ -78,7 +80,10 @@ class Workspace(ABC):
         """A `Value`, something that can become one, or several of those."""
 
     def _settle(self, step: Symbol) -> None:
-        if self._worth_storing(step) and not self._stored_padded(step):
+        if step.op.overwrite is None and step.size and not self.overwritable.isdisjoint(step.inputs):
+            part = self.value(step)  # Its source is about to change.
+            self.values[step] = self.timeline.store(part, step.device, self.habits.order_for(part))
+        elif self._worth_storing(step) and not self._stored_padded(step):
             self.stored(step)
         value = self.values[step]
         if isinstance(value, Value):

@@ -15,7 +15,7 @@ from tinygrad_de.arrays.creation import ones_like
 from tinygrad_de.engine.graph import next_order
 from tinygrad_de.engine.modes import current_mode, no_grad, observing
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.nn.functional.normalization import JOINED
+from tinygrad_de.nn.joined import JOINED
 from tinygrad_de.nn.module import Module
 from tinygrad_de.nn.restoring import restoring
 from tinygrad_de.ops import Primitive

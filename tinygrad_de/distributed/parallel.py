@@ -1,7 +1,8 @@
 """The wrapper that splits each batch between the ranks."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from tinygrad_de.distributed import world
 from tinygrad_de.distributed.collectives import localized, summed
 from tinygrad_de.distributed.independence import check_rows, check_splittable
 from tinygrad_de.engine.tensor import Tensor, as_tensor
-from tinygrad_de.nn.functional.normalization import JOINED
+from tinygrad_de.nn.joined import JOINED
 from tinygrad_de.nn.module import Module
+from tinygrad_de.programs.journal import substituted
 from tinygrad_de.programs.trees import flatten, unflatten
 
 
@@ -70,7 +72,7 @@ class DataParallel(Module):
         first_and_last = [x.detach()[:: max(rows - 1, 1)] for x in batch.values()]
 
         shared = [*self.module.parameters(), *self.module.buffers(), *batch.values(), *flatten(kwargs)[0]]
-        with _summing_gradients(shared), _own_random_numbers(), _joined_statistics(self.module, stop - start, rows):
+        with _summing_gradients(shared), _own_random_numbers(), _joined_statistics(stop - start, rows):
             shares = [batch[place][taken] if place in batch else leaf for place, leaf in enumerate(leaves)]
             outputs, structure = flatten(self.module(*unflatten(structure, shares), **kwargs))
 
@@ -82,36 +84,30 @@ class DataParallel(Module):
         return unflatten(structure, [joined.get(place, y) for place, y in enumerate(outputs)])
 
 
+@dataclass(frozen=True)
+class _Join:
+    """From a mean over this rank's `share` of the rows to that over all rows."""
+
+    share: float
+
+    def __call__(self, mean: Tensor) -> Tensor:
+        return localized(summed([mean * self.share], "join batch statistics"))[0]
+
+
 @contextmanager
-def _joined_statistics(module: Module, own: int, rows: int) -> Iterator[None]:
+def _joined_statistics(own: int, rows: int) -> Iterator[None]:
     """Let batch normalisation find the whole batch's means from those of this rank's `own` rows."""
-
-    def join(mean: Tensor) -> Tensor:
-        return localized(summed([mean * (own / rows)], "join batch statistics"))[0]
-
-    token, layers = JOINED.set((join, rows / max(own, 1))), list(module.modules())
-    for layer in layers:  # A `td.jit` inside the module watches its layers' attributes, but not context variables.
-        setattr(layer, "_share", (own, rows))  # noqa: B010 (Module does not declare it)
+    token = JOINED.set((_Join(own / rows), rows / max(own, 1)))
     try:
         yield
     finally:
         JOINED.reset(token)
-        for layer in layers:
-            vars(getattr(layer, "__wrapped__", layer)).pop("_share", None)
 
 
-@contextmanager
-def _summing_gradients(values: Sequence[object]) -> Iterator[None]:
+def _summing_gradients(values: Sequence[object]) -> AbstractContextManager[None]:
     """Whatever gradient the block's work sends to these tensors is summed over the ranks on its way."""
     tensors = list({id(x): x for x in values if isinstance(x, Tensor) and x.requires_grad}.values())
-    saved = [(x._value, x._node) for x in tensors]
-    try:
-        for x, local in zip(tensors, localized(tensors)):
-            x._value, x._node = local._value, local._node
-        yield
-    finally:
-        for x, (value, node) in zip(tensors, saved):
-            x._value, x._node = value, node
+    return substituted(zip(tensors, localized(tensors)))
 
 
 @contextmanager

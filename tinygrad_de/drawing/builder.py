@@ -20,7 +20,6 @@ from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.nn.module import Module
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.contraction import CONTRACT
-from tinygrad_de.ops.loop import LOOP
 from tinygrad_de.ops.movement import LITERAL, PICK
 
 _COMMUTATIVE = (
@@ -191,7 +190,7 @@ class Builder:
         title, group = operation_title(op, attributes), self.group(scope, base)
         if op.family == "attach":  # A function with a rule of its own: what it computes inside is not in the graph.
             inputs = inputs[attributes["count"] :]
-        if op is LOOP:
+        if op.family == "loop":
             results = self._loop(attributes, inputs, scope, group)
             self._loop_results[handle := self._add("operation", title, ())] = results
             return handle

@@ -14,7 +14,6 @@ from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Constant, Symbol
 from tinygrad_de.jitting.function import Jitted, preview
-from tinygrad_de.ops.loop import LOOP
 from tinygrad_de.ops.movement import LITERAL, PICK
 
 
@@ -24,7 +23,7 @@ def from_jitted(function: Jitted[..., Any], arguments: Sequence[Any], keywords: 
     program, recording, builder = writer.program, writer.recording, Builder()
     builder.name_models([step.scope for step in program.steps], variables(function))
     origins = {step: builder.group(step.scope) for step in program.steps}
-    passed = {id(tensor) for tensor, is_argument in writer.guards.tensors if is_argument} | set(writer.guards.arrays)
+    passed = {key for key, place in recording.watcher.found.items() if place.is_passed}
 
     def name_of(cell: Any) -> str:
         if id(cell) in builder.state:
@@ -51,7 +50,7 @@ def from_jitted(function: Jitted[..., Any], arguments: Sequence[Any], keywords: 
     kernels = {step: box for box, steps in zip(boxes, groups) for step in steps}
     for step in program.steps:
         box = kernels.get(step.inputs[0] if step.op is PICK else step)
-        if step.op is LOOP:
+        if step.op.family == "loop":
             inputs = [(values[x] or [builder.leaf(x)])[0] for x in step.inputs]
         else:
             inputs = [vertex for x in step.inputs for vertex in values[x]]

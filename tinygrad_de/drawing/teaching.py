@@ -10,9 +10,9 @@ import numpy as np
 from tinygrad_de.backends import device_of, move
 from tinygrad_de.drawing.diagram import Diagram, Vertex
 from tinygrad_de.drawing.facts import format_numbers, has_data
-from tinygrad_de.engine.autodiff import input_gradients
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import using
+from tinygrad_de.engine.sweep import input_gradients
 from tinygrad_de.engine.tensor import wrap
 from tinygrad_de.nn.restoring import restoring
 

@@ -11,58 +11,87 @@ from numpy import ndarray
 
 from tinygrad_de.backends import device_of, get_backend, move
 from tinygrad_de.backends.cpu import quiet_context
-from tinygrad_de.engine.dtypes import FLOAT32, common_dtype
-from tinygrad_de.engine.graph import Node
+from tinygrad_de.engine.dtypes import common_dtype
+from tinygrad_de.engine.graph import Leaf, Node
 from tinygrad_de.engine.modes import Mode, current_mode, user_site
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, constant, wrap
 from tinygrad_de.engine.tracing import StandIn, Symbol
 from tinygrad_de.ops import DType, Primitive
 from tinygrad_de.ops.elementwise import CAST, COMPARISONS, FLOAT_ONLY, INTEGER_ONLY, NOT_FOR_BOOL
-from tinygrad_de.ops.movement import LITERAL, PICK, TRANSFER
+from tinygrad_de.ops.movement import LARGE, LITERAL, PICK, TRANSFER
 
-_NO_ATTRIBUTES: dict[str, Any] = {}
 SCALARS = (float, int, np.floating, np.integer, np.bool_, StandIn)
+_ONLY_MOVING = ("movement", "indexing")
 
 
 def apply(op: Primitive, /, *inputs: Tensor, **attributes: Any) -> Tensor:
     """Apply a primitive to inputs that already suit it. If it has several results, take them out with `pick`."""
     mode = current_mode()
-    if mode.plain or mode.trace is not None:
-        return _apply(op, attributes, mode, *inputs)
-    proceed: Callable[..., Tensor] = functools.partial(_apply, op, attributes, mode)
+    if mode.plain:
+        return _run(op, attributes, mode, *inputs)
+    if mode.trace is not None:
+        return _trace(op, attributes, mode, inputs)
+    proceed: Callable[..., Tensor] = functools.partial(_run, op, attributes, mode)
     for observer in mode.observers:
         proceed = functools.partial(_observe, observer, op, attributes, proceed)
     return proceed(*inputs)
+
+
+def _run(op: Primitive, attributes: dict[str, Any], mode: Mode, *inputs: Tensor) -> Tensor:
+    values, parents, on_host = [], [], "device" not in attributes
+    for tensor in inputs:
+        values.append(tensor._value)
+        parents.append(tensor._node)
+        if type(tensor._value) is not ndarray:
+            on_host = False
+    if on_host:
+        output = quiet_context().run(op.kernel, np, *values, **attributes)
+        if type(output) is not ndarray:
+            output = tuple(map(np.asarray, output)) if type(output) is tuple else np.asarray(output)
+    else:
+        output = get_backend(_device(op, values, attributes)).run(op.kernel, *values, **attributes)
+    return recorded(op, parents, values, output, attributes, mode)
+
+
+def _trace(op: Primitive, attributes: dict[str, Any], mode: Mode, inputs: Sequence[Tensor]) -> Tensor:
+    trace = mode.trace
+    values, parents = [], []
+    for x in inputs:
+        value, parent = x._value, x._node
+        if type(value) is not Symbol or value.trace is not trace:
+            value, parent = trace.read(x), trace.node_of(x)
+        if type(parent) is Leaf and not parent.tracked and mode.recording:
+            value = trace.detached(value)
+        values.append(value)
+        parents.append(parent)
+    output = trace.apply(op, values, attributes, _device(op, values, attributes))
+    return recorded(op, parents, values, output, attributes, mode)
 
 
 def _observe(observer: Any, op: Primitive, attributes: dict[str, Any], proceed: Any, *inputs: Tensor) -> Any:
     return observer(op, inputs, attributes, proceed)
 
 
-def _apply(op: Primitive, attributes: dict[str, Any], mode: Mode, *inputs: Tensor) -> Tensor:
-    values, parents, tracked, on_host = [], [], False, mode.trace is None and "device" not in attributes
-    for tensor in inputs:
-        value, parent = tensor._value, tensor._node
-        values.append(value)
-        parents.append(parent)
-        if type(value) is not ndarray:
-            on_host = False
+def recorded(
+    op: Primitive, parents: Sequence[Node | None], values: Sequence[Any], output: Any, attributes: Any, mode: Mode
+) -> Tensor:
+    """The result of a primitive as a Tensor, with a node if a gradient will have to flow back through it."""
+    if not mode.recording:
+        return wrap(output)
+    for parent in parents:
         if parent is not None and parent.tracked:
-            tracked = True
-    if on_host:
-        output = quiet_context().run(op.kernel, np, *values, **attributes)
-        if type(output) is not ndarray:
-            output = tuple(map(np.asarray, output)) if type(output) is tuple else np.asarray(output)
-    elif mode.trace is None:
-        output = get_backend(_device(op, values, attributes)).run(op.kernel, *values, **attributes)
+            break
     else:
-        values = [mode.trace.read(tensor) for tensor in inputs]
-        output = mode.trace.apply(op, values, attributes, _device(op, values, attributes))
-    if not (tracked and mode.recording and (op.rules or op.joint_rule or op is PICK) and _is_float(output)):
+        return wrap(output)
+    if not ((op.rules or op.joint_rule or op is PICK) and _is_float(output)):
         return wrap(output)
     node = Node(op, parents, values, output, attributes, mode.scope)
     if not mode.plain:
-        node.site = user_site()
+        node.site = output.site if type(output) is Symbol else user_site()
+    elif op.family in _ONLY_MOVING and values[0].size >= LARGE:
+        node.drop_values()  # Its rules need only shapes and indices, and a held array cannot be written in place.
+        if op.family == "indexing":
+            node.values = [*node.values[:-1], values[-1]]
     return wrap(output, node)
 
 
@@ -71,12 +100,16 @@ def _is_float(value: Any) -> bool:
 
 
 def _device(op: Primitive, values: Sequence[Any], attributes: dict[str, Any]) -> str:
+    trace, devices = current_mode().trace, set()
     for value in values:
-        if type(value) is Symbol and value.trace is not current_mode().trace:
+        if type(value) is not Symbol:
+            devices.add(device_of(value[0] if type(value) is tuple else value))
+        elif value.trace is trace:
+            devices.add(value.device)
+        else:
             raise value.misuse(op.name)
-    if "device" in attributes:
-        return str(attributes["device"])
-    devices = {device_of(value[0] if type(value) is tuple else value) for value in values} or {"cpu"}
+    if "device" in attributes or not devices:
+        return str(attributes.get("device", "cpu"))
     if len(devices) > 1:
         raise ValueError(f"{op.name}: the inputs are on {' and '.join(sorted(devices))}. Move them with .to(device)")
     return devices.pop()
@@ -118,8 +151,19 @@ def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
     return items
 
 
+def _already_suit(operands: Sequence[Any]) -> bool:
+    """Whether all are tensors of floats that are alike, as most are."""
+    first = getattr(operands[0], "_value", None)
+    for x in operands:
+        if not isinstance(x, Tensor) or x._value.dtype is not first.dtype or x._value.shape != first.shape:  # type: ignore[union-attr]
+            return False
+    return first.dtype.kind == "f" and (bool(first.shape) or len(operands) == 1)  # type: ignore[union-attr]
+
+
 def apply_elementwise(op: Primitive, *operands: TensorLike) -> Tensor:
     """Apply an elementwise primitive to anything array-like, with promotion and broadcasting."""
+    if op not in INTEGER_ONLY and _already_suit(operands):
+        return apply(op, *operands)  # type: ignore[arg-type]
     try:
         inputs = promote(*operands, floating=op in FLOAT_ONLY)
     except OverflowError as error:
@@ -141,62 +185,3 @@ def check_broadcast(operation: str, *inputs: Tensor) -> None:
                 f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast. "
                 "Counted from the last axis, sizes must be equal or 1"
             )
-
-
-def unary(op: Primitive) -> Callable[[TensorLike], Tensor]:
-    """`apply_elementwise` for one primitive, with a short cut for the usual case: floats on the CPU."""
-    kernel, differentiable = op.ufunc or functools.partial(op.kernel, np), bool(op.rules)
-
-    def function(x: Any) -> Tensor:
-        mode = current_mode()
-        if mode.plain and isinstance(x, Tensor):
-            value, parent = x._value, x._node
-            if type(value) is ndarray and (value.dtype is FLOAT32 or value.dtype.kind == "f"):
-                result = _new(Tensor)
-                output = quiet_context().run(kernel, value)
-                result._value = output = output if type(output) is ndarray else np.asarray(output)
-                recorded = parent is not None and parent.tracked and mode.recording and differentiable
-                result._node = Node(op, (parent,), (value,), output, _NO_ATTRIBUTES, mode.scope) if recorded else None
-                return result
-        return apply_elementwise(op, x)
-
-    return functools.partial(apply_elementwise, op) if op in INTEGER_ONLY else function
-
-
-def binary(op: Primitive) -> Callable[[TensorLike, TensorLike], Tensor]:
-    """As `unary`, for two inputs of which one may be a Python number."""
-    kernel, differentiable = op.ufunc or functools.partial(op.kernel, np), bool(op.rules)
-
-    def function(a: Any, b: Any) -> Tensor:
-        mode = current_mode()
-        x, left = (a._value, a._node) if isinstance(a, Tensor) else (a, None)
-        y, right = (b._value, b._node) if isinstance(b, Tensor) else (b, None)
-        if x is a or y is b:
-            if type(y) in _NUMBERS and x is not a and x.dtype.kind == "f" and -_LARGE < y < _LARGE:
-                y = np.array(y, x.dtype)
-            elif type(x) in _NUMBERS and y is not b and y.dtype.kind == "f" and -_LARGE < x < _LARGE:
-                x = np.array(x, y.dtype)
-            else:
-                return apply_elementwise(op, a, b)
-        if not (mode.plain and type(x) is ndarray is type(y)):
-            return apply_elementwise(op, a, b)
-        dtype = x.dtype
-        if dtype is not y.dtype or (dtype is not FLOAT32 and dtype.kind != "f"):
-            return apply_elementwise(op, a, b)
-        try:
-            output = quiet_context().run(kernel, x, y)
-        except ValueError:
-            return apply_elementwise(op, a, b)  # It explains the shapes.
-        result = _new(Tensor)
-        result._value = output = output if type(output) is ndarray else np.asarray(output)
-        tracked = (left is not None and left.tracked) or (right is not None and right.tracked)
-        recorded = tracked and mode.recording and differentiable
-        result._node = Node(op, (left, right), (x, y), output, _NO_ATTRIBUTES, mode.scope) if recorded else None
-        return result
-
-    return (lambda a, b: apply_elementwise(op, a, b)) if op in INTEGER_ONLY else function
-
-
-_new = object.__new__
-_NUMBERS = (float, int)
-_LARGE = 1e38  # Beyond this, making a float32 of a number could warn of overflow.

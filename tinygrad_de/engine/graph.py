@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tinygrad_de.engine.modes import Scope, Site
 from tinygrad_de.ops import Primitive, Spec
 
 next_order = itertools.count().__next__
+LEAF = Primitive("leaf", "leaf", NotImplemented, NotImplemented)
 _KEPT_SIZE = 64
 
 
 class Node:
     """The record of one applied primitive.
 
-    It holds the values themselves, not the Tensors that named them. Values never change, so a gradient is always the
-    gradient at the forward values, with no version counters.
+    It holds the values themselves, not the Tensors that named them. A value that is held never changes, so a gradient
+    is always the gradient at the forward values, with no version counters.
 
     Attributes:
         parents: For each input its node, or None for an unnamed constant.
-        values: The inputs' values, and `output` the result's. After `release`, large ones are only a `Spec`.
+        values: The inputs' values, and `output` the result's. One that no rule needs may be only a `Spec`.
         order: Grows with time, so sorting by it is a topological sort.
         tracked: Whether gradients flow into this node.
+        hooks: Functions that the sweep passes this node's gradient through.
         site: The user's line. Finding it takes time, so it is set only while tracing or observing.
     """
 
     __slots__ = (
-        "attributes",
-        "name",
-        "op",
-        "order",
-        "output",
-        "parents",
-        "released",
-        "scope",
-        "site",
-        "tracked",
+        "attributes", "hooks", "name", "op", "order", "output", "parents", "released", "scope", "site", "tracked",
         "values",
-    )
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -59,6 +52,7 @@ class Node:
         self.order = next_order()
         self.tracked = True
         self.released = False
+        self.hooks: tuple[Callable[[Any], Any], ...] = ()
         self.name: str | None = None
         self.site: Site | None = None
 
@@ -66,13 +60,16 @@ class Node:
         """Free the memory that only the backward pass needed. Structure and tiny values stay, for drawings."""
         self.released = True
         if self.op.family != "elementwise" or self.output.size > _KEPT_SIZE:
-            self.values = [_outline(value) for value in self.values]
-            self.output = _outline(self.output)
+            self.drop_values()
+
+    def drop_values(self) -> None:
+        self.values = [_spec_unless_tiny(value) for value in self.values]
+        self.output = _spec_unless_tiny(self.output)
 
 
-def _outline(value: Any) -> Any:
+def _spec_unless_tiny(value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(map(_outline, value))
+        return tuple(map(_spec_unless_tiny, value))
     if type(value) is Spec or (value.size <= _KEPT_SIZE and getattr(value, "base", None) is None):
         return value
     return tuple.__new__(Spec, (value.shape, value.dtype))  # Spec(...) at half the cost.
@@ -81,18 +78,22 @@ def _outline(value: Any) -> Any:
 class Leaf(Node):
     """Where a graph starts: a parameter, or any tensor that was made with `requires_grad` or a name.
 
-    `_value` is its accumulated gradient, or None. `output` is the tensor's `Spec`.
+    Freezing gives the tensor another leaf, so each graph keeps the one that its forward pass saw.
+
+    Attributes:
+        _value: The accumulated gradient, or None.
+        output: The tensor's `Spec`.
+        thawed: Of a frozen leaf, the tracked one that holds the gradient and takes its place again.
     """
 
-    __slots__ = ("_value",)
+    __slots__ = ("__weakref__", "_history", "_value", "thawed")
 
-    def __init__(self, spec: Spec, tracked: bool, name: str | None = None) -> None:
+    def __init__(self, spec: Spec, tracked: bool, name: str | None = None, thawed: Leaf | None = None) -> None:
         super().__init__(LEAF, (), (), spec, {}, None)
         self.tracked, self.name = tracked, name
+        self.thawed: Leaf | None = None if tracked else thawed or Leaf(spec, True, name)
         self._value: Any = None
-
-
-LEAF = Primitive("leaf", "leaf", NotImplemented, NotImplemented)
+        self._history: Any = None
 
 
 def ancestors(roots: Iterable[Node | None], since: int = 0) -> list[Node]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, _GeneratorContextManager, contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
+
+from tinygrad_de.cpython import paused
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,20 +43,39 @@ MODE = ContextVar("tinygrad_de_mode", default=Mode(True, None, (), None))  # noq
 current_mode = MODE.get
 
 
-@contextmanager
-def using(**changes: Any) -> Iterator[None]:
-    """Change some of `recording`, `trace`, `observers` and `scope` for a block."""
-    mode = current_mode()
-    fields = {"recording": mode.recording, "trace": mode.trace, "observers": mode.observers, "scope": mode.scope}
-    token = MODE.set(Mode(**fields | changes))
-    try:
-        yield
-    finally:
-        MODE.reset(token)
+class using:
+    """Change some of `recording`, `trace`, `observers` and `scope` for a block, or for each call of a function."""
+
+    __slots__ = ("_changes", "_token")
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        mode, changed = current_mode(), self._changes.get
+        self._token = MODE.set(
+            Mode(
+                changed("recording", mode.recording),
+                changed("trace", mode.trace),
+                changed("observers", mode.observers),
+                changed("scope", mode.scope),
+            )
+        )
+
+    def __exit__(self, *_: object) -> None:
+        MODE.reset(self._token)
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def changed(*args: P.args, **kwargs: P.kwargs) -> R:
+            with using(**self._changes):
+                return function(*args, **kwargs)
+
+        return changed
 
 
 @overload
-def no_grad() -> _GeneratorContextManager[None]: ...
+def no_grad() -> using: ...
 @overload
 def no_grad(function: Callable[P, R], /) -> Callable[P, R]: ...
 def no_grad(function: Any = None, /) -> Any:
@@ -65,16 +86,25 @@ def no_grad(function: Any = None, /) -> Any:
     ...     (td.Tensor(2.0, requires_grad=True) * 3).requires_grad
     False
     """
-    return _not_recording() if function is None else _not_recording()(function)
+    return using(recording=False) if function is None else using(recording=False)(function)
 
 
-@contextmanager
-def _not_recording() -> Iterator[None]:
-    with using(recording=False):
-        yield
+@overload
+def enable_grad() -> using: ...
+@overload
+def enable_grad(function: Callable[P, R], /) -> Callable[P, R]: ...
+def enable_grad(function: Any = None, /) -> Any:
+    """Record the graph inside this block or decorated function, even under `no_grad`.
+
+    >>> import tinygrad_de as td
+    >>> with td.no_grad(), td.enable_grad():
+    ...     (td.Tensor(2.0, requires_grad=True) * 3).requires_grad
+    True
+    """
+    return using(recording=True) if function is None else using(recording=True)(function)
 
 
-def observing(observer: Observer) -> AbstractContextManager[None]:
+def observing(observer: Observer) -> using:
     """Pass every primitive that runs in this block, forward or backward, through `observer`."""
     return using(observers=(*current_mode().observers, observer))
 
@@ -83,7 +113,7 @@ def notify(event: str, subject: Any) -> None:
     """Call the observers that have a method named `event`.
 
     The events are `after_new(tensor)` for one made from data, `before_write(cell)`, and around a call
-    `before_scope(scope)` and, still inside it, `after_scope(result)`.
+    `before_scope(scope)`, `before_call((function, args, kwargs))` and, still inside it, `after_scope(result)`.
     """
     for observer in current_mode().observers:
         if hasattr(observer, event):
@@ -98,11 +128,19 @@ def call_in_scope(kind: str, subject: Any, function: Callable[..., R], args: Any
         if not mode.observers:
             return function(*args, **kwargs)
         notify("before_scope", current_mode().scope)
+        notify("before_call", (function, args, kwargs))
         result = function(*args, **kwargs)
         notify("after_scope", result)
         return result
     finally:
         MODE.reset(token)
+
+
+def _runs_no_user_code(argument: Any) -> bool:
+    kind = type(argument)
+    if kind is tuple or kind is list:
+        return all(map(_runs_no_user_code, argument))
+    return kind in (int, float, bool, str, type(None)) or kind.__name__ in ("Tensor", "Parameter")
 
 
 def composite(function: Callable[P, R]) -> Callable[P, R]:
@@ -111,6 +149,9 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+        if current_mode().trace is not None and all(map(_runs_no_user_code, (*args, *kwargs.values()))):
+            result: R = paused(call_in_scope, "composite", name, function, args, kwargs)
+            return result
         return call_in_scope("composite", name, function, args, kwargs)
 
     return scoped
@@ -123,10 +164,13 @@ class Site(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        # A notebook keeps each cell's code under a made-up file name, and knows the cell's number.
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", type(None))()
+        label = shell and shell.compile.format_code_name(self.file)
+        return f"{' '.join(label)}, line {self.line}" if label else f"{self.file}:{self.line}"
 
 
-_OWN_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextmanager.__code__.co_filename, "<tinygrad_de")
+_OWN_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, "<tinygrad_de")
 
 
 def user_site() -> Site:

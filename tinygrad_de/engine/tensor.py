@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_de.backends import device_of, get_backend, move
 from tinygrad_de.engine.dtypes import FLOAT32, as_dtype
 from tinygrad_de.engine.graph import Leaf, Node
-from tinygrad_de.engine.modes import current_mode, notify
+from tinygrad_de.engine.modes import current_mode, notify, user_site
 from tinygrad_de.engine.tracing import Constant, StandIn, Symbol, TraceError
 from tinygrad_de.ops import DType, Shape, Spec
 
@@ -25,7 +25,7 @@ TensorLike: TypeAlias = "Tensor | np.ndarray | np.generic | float | list[Any] | 
 class Tensor(TensorMethods):
     """An array that remembers how it was computed.
 
-    The data is copied. Arrays keep their dtype, and Python floats become float32. Operators and methods such as
+    The data is copied. Arrays keep their dtype, and Python floats become float32. Operators, `grad` and methods such as
     `sum` are the array functions, attached in `arrays/methods.py`.
 
     >>> import tinygrad_de as td
@@ -35,11 +35,12 @@ class Tensor(TensorMethods):
     Tensor([2., 4.])
     """
 
-    __slots__ = ("__weakref__", "_node", "_origin", "_value")
+    __slots__ = ("__weakref__", "_history", "_node", "_origin", "_value")
     _value: Any
     _node: Node | None
-    _origin: object
-    """Unset, or what this tensor was taken from: the leaf whose gradient it is, or a word for a would-be view."""
+    _origin: Any
+    """Of a view such as `x[0]`, its tie to `x`. `_history` is the other end. Both belong to `writes/ties.py`."""
+    _history: Any
 
     def __init__(
         self,
@@ -56,7 +57,7 @@ class Tensor(TensorMethods):
         else:
             plain = data.value if isinstance(data, StandIn) else data
             self._value = constant(move(_copy_of(plain, dtype), device or "cpu"), data)
-        self._node = None
+        self._node = self._origin = self._history = None
         if requires_grad:
             self.requires_grad = True
         if name is not None:
@@ -96,81 +97,35 @@ class Tensor(TensorMethods):
 
     @name.setter
     def name(self, name: str | None) -> None:
-        self._own_node().name = name
+        node = self._own_node()
+        node.name = name
+        if type(node) is Leaf and node.thawed is not None:
+            node.thawed.name = name
 
     @property
     def requires_grad(self) -> bool:
-        """Whether gradients flow into this tensor. Set it to False to freeze a parameter."""
-        return self._node is not None and self._node.tracked
+        """Whether gradients flow into this tensor. Set it to False to freeze a parameter for later forward passes."""
+        node = node_of(self)
+        return node is not None and node.tracked
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        if wanted == self.requires_grad:
+        if bool(wanted) == self.requires_grad:
             return
         if wanted and self.dtype.kind != "f":
             raise TypeError(f"requires_grad: a tensor of dtype {self.dtype} has no gradient. Use dtype='float32'")
-        if self._node is not None and type(self._node) is not Leaf:
+        node, trace = node_of(self), current_mode().trace
+        if node is None:
+            if trace is not None and not trace.owns_cell(self):
+                raise TraceError(
+                    f"{user_site()}: requires_grad: set it before calling {trace.purpose}, or on a .detach() of the "
+                    "tensor"
+                )
+            set_node(self, Leaf(Spec(self.shape, self.dtype), tracked=True))
+        elif type(node) is Leaf:
+            set_node(self, node.thawed if wanted else Leaf(node.output, False, node.name, thawed=node))
+        else:
             raise ValueError("requires_grad: this tensor is the result of an operation. Use .detach() to cut it off")
-        trace = current_mode().trace
-        if trace is not None and not trace.owns(self._value):
-            raise TraceError(f"requires_grad: set it before calling {trace.purpose}, or on a .detach() of the tensor")
-        self._own_node().tracked = bool(wanted)
-
-    @property
-    def grad(self) -> Tensor | None:
-        """The gradient that `backward` has accumulated, or None. Results of operations keep none."""
-        leaf = self._node
-        value = read(leaf) if type(leaf) is Leaf else None
-        if value is None:
-            return None
-        gradient = wrap(value)
-        gradient._origin = leaf
-        return gradient
-
-    @grad.setter
-    def grad(self, gradient: TensorLike | None) -> None:
-        if type(self._node) is Leaf:
-            write(self._node, None if gradient is None else self._conform(gradient, "grad"))
-        elif gradient is not None:
-            raise ValueError("grad: only a tensor made with requires_grad=True can hold a gradient")
-
-    def _conform(self, value: TensorLike, operation: str) -> Any:
-        """The value with this tensor's shape, dtype and device, and no graph."""
-        if not isinstance(value, Tensor):
-            value = Tensor(value, dtype=self.dtype)
-        if value.shape != self.shape:
-            if value.ndim > self.ndim or any(n not in (1, own) for n, own in zip(value.shape[::-1], self.shape[::-1])):
-                raise ValueError(f"{operation}: a value of shape {value.shape} does not fit shape {self.shape}")
-            value = value.broadcast_to(self.shape)
-        if value.requires_grad or getattr(value._value, "recorded", False):  # A replay may be on tracked inputs.
-            value = value.detach()
-        if value.dtype != self.dtype or value.device != self.device:
-            value = value.astype(self.dtype).to(self.device)
-        return read(value)
-
-    def assign(self, value: TensorLike) -> Tensor:
-        """Give this tensor new values, as an optimizer does. No gradient flows to `value`; old graphs are unchanged.
-
-        >>> import tinygrad_de as td
-        >>> td.Tensor([1.0, 2.0]).assign(0)
-        Tensor([0., 0.])
-        """
-        self._refuse_if_part("assign")
-        self._become(self._conform(value, "assign"), self._node if type(self._node) is Leaf else None)
-        return self
-
-    def _become(self, value: Any, node: Node | None) -> None:
-        trace = current_mode().trace
-        if node is not self._node and trace is not None and not trace.owns(self._value):
-            raise TraceError(
-                f"a tensor from outside {trace.purpose} cannot join or leave a graph inside it. "
-                "Change a .copy() of it, or store values without their gradient with .assign()"
-            )
-        origin = getattr(self, "_origin", None)
-        if type(origin) is Leaf and read(origin) is read(self):
-            write(origin, value)
-        write(self, value)
-        self._node = node
 
     def _data(self, action: str) -> np.ndarray:
         value = read(self)
@@ -200,8 +155,8 @@ class Tensor(TensorMethods):
         data = self._data("conversion to a NumPy array")
         if self.requires_grad and current_mode().recording:
             raise TypeError(
-                "converting this tensor to an array would silently drop its gradient. "
-                "Call .numpy() if you mean to, or join tensors with td.stack"
+                "call .numpy() on this tensor first: converting it to an array would silently drop its gradient. "
+                "To join tensors, use td.stack"
             )
         return np.array(data, dtype=dtype)
 
@@ -235,10 +190,14 @@ class Tensor(TensorMethods):
         if type(self._value) is Symbol or current_mode().trace is not None:
             return f"{prefix}traced, shape={self.shape}, dtype={self.dtype})"
         parts = [np.array2string(self._data("repr"), separator=", ", prefix=prefix)]
-        parts += [f"dtype={self.dtype}"] * (self.dtype.name not in ("float32", "int64", "bool"))
-        parts += [f"device={self.device!r}"] * (self.device != "cpu")
-        parts += ["requires_grad=True"] * self.requires_grad
-        parts += [f"name={self.name!r}"] * (self.name is not None)
+        if self.dtype.name not in ("float32", "int64", "bool"):
+            parts.append(f"dtype={self.dtype}")
+        if self.device != "cpu":
+            parts.append(f"device={self.device!r}")
+        if self.requires_grad:
+            parts.append("requires_grad=True")
+        if self.name is not None:
+            parts.append(f"name={self.name!r}")
         return f"{prefix}{', '.join(parts)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -278,6 +237,7 @@ def wrap(value: Any, node: Node | None = None) -> Tensor:
     tensor = object.__new__(Tensor)
     tensor._value = value
     tensor._node = node
+    tensor._origin = tensor._history = None
     return tensor
 
 
@@ -295,18 +255,35 @@ def read(cell: Any) -> Any:
 
 def write(cell: Any, value: Any) -> None:
     """Set a cell. Inside a trace, a change to a cell from outside is only noted."""
-    trace = (mode := current_mode()).trace
-    if trace is None or (cell.order > trace.start if type(cell) is Leaf else trace.owns(cell._value)):
+    mode = current_mode()
+    if mode.trace is None or mode.trace.owns_cell(cell):
         if mode.observers:
             notify("before_write", cell)
         cell._value = value
     else:
-        trace.writes[id(cell)] = (cell, value)
+        mode.trace.writes[id(cell)] = (cell, value)
+
+
+def node_of(x: Tensor) -> Node | None:
+    """A tensor's present place in the graph."""
+    trace = current_mode().trace
+    return x._node if trace is None else trace.node_of(x)
+
+
+def set_node(x: Tensor, node: Node | None) -> None:
+    """As `write`, for a tensor's place in the graph."""
+    mode = current_mode()
+    if mode.trace is None or mode.trace.owns_cell(x):
+        if mode.observers:
+            notify("before_write", x)
+        x._node = node
+    elif node is not mode.trace.node_of(x):
+        mode.trace.nodes[id(x)] = (x, node)
 
 
 def snapshot(cell: Any) -> Tensor:
     """A new Tensor with a cell's present value. That of a Tensor shares its graph."""
-    return wrap(read(cell), cell._node if isinstance(cell, Tensor) else None)
+    return wrap(read(cell), node_of(cell) if isinstance(cell, Tensor) else None)
 
 
 def as_tensor(data: TensorLike) -> Tensor:

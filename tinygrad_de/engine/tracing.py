@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinygrad_de.backends import Array, device_of
-from tinygrad_de.engine.graph import next_order
-from tinygrad_de.engine.modes import current_mode, user_site
+from tinygrad_de.engine.graph import Leaf, Node, next_order
+from tinygrad_de.engine.modes import Site, current_mode, user_site
 from tinygrad_de.ops import DType, Primitive, Shape, Spec
+from tinygrad_de.ops.elementwise import IDENTITY
 
 INPUT = Primitive("input", "input", NotImplemented, NotImplemented)
 
@@ -44,7 +45,10 @@ class Symbol:
         first = self.parts[0] if self.parts else spec
         self.shape: Shape = first.shape
         self.dtype: DType = first.dtype
-        self.recorded, self.scope, self.site, self.order = mode.recording, mode.scope, user_site(), next_order()
+        self.recorded, self.scope, self.order = mode.recording, mode.scope, next_order()
+        # A derivative belongs to the line of the operation that it differentiates.
+        forward = mode.scope[2].site if mode.scope is not None and mode.scope[1] == "backward" else None
+        self.site: Site = forward or user_site()
 
     @property
     def size(self) -> int:
@@ -84,6 +88,10 @@ class Trace:
     Attributes:
         reads: By id, each cell read before it was written, with its input symbol (None for an absent gradient).
         writes: By id, each cell written, with its last value.
+        nodes: By id, each outside tensor that was given another place in the graph, with that node.
+        histories: By id, the `History` of each outside cell that has views.
+        fixed: By id, each cell whose data has shaped the trace, with that data and the error for when it may change.
+        hooked: The nodes that were given hooks.
         checks: Steps that must run even if no output needs them, because they may raise.
     """
 
@@ -92,6 +100,10 @@ class Trace:
         self.outer: Trace | None = current_mode().trace
         self.reads: dict[int, tuple[Any, Symbol | None]] = {}
         self.writes: dict[int, tuple[Any, Symbol | None]] = {}
+        self.nodes: dict[int, tuple[Any, Node | None]] = {}
+        self.histories: dict[int, Any] = {}
+        self.fixed: dict[int, tuple[Any, Array, TraceError]] = {}
+        self.hooked: list[Node] = []
         self.checks: list[Symbol] = []
         self._inner: list[Trace] = []
         if self.outer is not None:
@@ -104,7 +116,8 @@ class Trace:
         """Drop the cells, those of inner traces too. Symbols refer to their trace, and would keep a model alive."""
         for trace in self._inner:
             trace.forget()
-        self.reads, self.writes, self.checks, self._inner = {}, {}, [], []
+        self.reads, self.writes, self.nodes, self.histories, self.fixed = {}, {}, {}, {}, {}
+        self.hooked, self.checks, self._inner = [], [], []
 
     def placeholder(self, spec: Any, device: str) -> Symbol:
         """A new input with the shape and dtype of `spec`."""
@@ -113,17 +126,29 @@ class Trace:
     def owns(self, value: Any) -> bool:
         return type(value) is Symbol and value.trace is self
 
+    def owns_cell(self, cell: Any) -> bool:
+        """Whether a cell was made inside this trace."""
+        return cell.order > self.start if type(cell) is Leaf else self.owns(cell._value)
+
+    def node_of(self, tensor: Any) -> Node | None:
+        trace: Trace | None = self
+        while trace is not None:
+            if id(tensor) in trace.nodes:
+                return trace.nodes[id(tensor)][1]
+            trace = trace.outer
+        return tensor._node  # type: ignore[no-any-return]
+
     def read(self, cell: Any) -> Any:
         """The symbol that a cell holds at this point of the trace."""
         value = cell._value
-        if self.owns(value) or (value is None and cell.order > self.start):
+        if (type(value) is Symbol and value.trace is self) or (value is None and cell.order > self.start):
             return value
         known = self.writes.get(id(cell)) or self.reads.get(id(cell))
         if known is None:
             value = self._outer_value(cell)
             if type(value) is Symbol and not value.trace.open:
                 raise value.misuse("an operation")
-            symbol = None if value is None else self.placeholder(*_outline(value))
+            symbol = None if value is None else self.placeholder(*_spec_and_device(value))
             known = self.reads[id(cell)] = (cell, symbol)
         return known[1]
 
@@ -134,6 +159,12 @@ class Trace:
             trace = trace.outer
         return cell._value if trace is None else trace.writes[id(cell)][1]
 
+    def detached(self, symbol: Symbol) -> Symbol:
+        """The value of a frozen parameter, marked so that no replay sends a gradient to it if it is thawed."""
+        step = Symbol(self, IDENTITY, (symbol,), {}, symbol, symbol.device)
+        step.recorded = False
+        return step
+
     def apply(self, op: Primitive, inputs: Sequence[Symbol], attributes: dict[str, Any], device: str) -> Symbol:
         symbol = Symbol(self, op, inputs, attributes, op.infer(*inputs, **attributes), device)
         if op.family == "check":
@@ -141,7 +172,7 @@ class Trace:
         return symbol
 
 
-def _outline(value: Any) -> tuple[Any, str]:
+def _spec_and_device(value: Any) -> tuple[Any, str]:
     """The spec and device of a value, or of the several results of one primitive."""
     if type(value) is tuple:
         return [Spec(part.shape, part.dtype) for part in value], device_of(value[0])

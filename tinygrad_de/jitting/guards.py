@@ -1,149 +1,317 @@
-"""Writing the checks that Python state is as a capture found it."""
+"""Writing the checks that each place which a trace read still holds the same."""
 
 from __future__ import annotations
 
-import copy
 import weakref
-from types import BuiltinFunctionType, CodeType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodWrapperType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from tinygrad_de.cpython import cached_results, is_immutable_class, reachable
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.jitting.capture import Capture
-from tinygrad_de.jitting.holders import Contents, Fields, Holder, Place
-from tinygrad_de.jitting.origins import origin_of_class
+from tinygrad_de.jitting.recording import Recording
 from tinygrad_de.jitting.slots import Slot
-from tinygrad_de.jitting.snapshot import Roots, is_record
 from tinygrad_de.jitting.source import Source
-from tinygrad_de.jitting.standins import Data, Number
-from tinygrad_de.jitting.values import is_atom, same
+from tinygrad_de.jitting.standins import FloatStandIn
+from tinygrad_de.watching import places
+from tinygrad_de.watching.places import Place
+from tinygrad_de.watching.purity import Trust, trust_of
+from tinygrad_de.watching.values import (
+    ABSENT,
+    LONG,
+    MAPPINGS,
+    all_atoms,
+    built_in_base,
+    is_atom,
+    is_record,
+    parts_of,
+    same,
+    same_contents,
+)
+from tinygrad_de.watching.watcher import is_opened
+
+_EMPTY = ()
+
+
+def _still_cached(function: Any, earlier: list[Any], plain: list[Any]) -> bool:
+    now = set(map(id, cached_results(function)))
+    return now.issuperset(earlier) and now.issuperset(map(id, plain))
 
 
 class Guards:
-    """Walks the captured state again in generated code, and so has a variable for each object in it.
+    """Goes to the same places again in generated code, and so has a variable for each object that was found there.
 
     Objects are remembered weakly where they can be, so that a cached step keeps no model alive.
 
     Attributes:
-        found: By the id of an object or of its stand-in in the trace, its variable and its path.
-        tensors: Each tensor that the trace could see, with whether it is an input (True) or captured (False).
+        found: By the id of an object or of a stand-in, its expression and its path.
+        tensors: Each tensor that was found, with whether another may take its place, as for an argument.
         references: The weak references. Once one is dead, the guards can never pass again.
     """
 
-    def __init__(self, source: Source, capture: Capture) -> None:
-        self.source, self.capture = source, capture
+    def __init__(self, source: Source, recording: Recording) -> None:
+        self.source, self.recording = source, recording
         self.found: dict[int, tuple[str, str]] = {}
         self.tensors: list[tuple[Tensor, bool]] = []
-        self.arrays: dict[int, np.ndarray] = {}
-        """The NumPy arguments, by the id of their proxies."""
-        self.captured_arrays: dict[int, np.ndarray] = {}
         self.references: list[weakref.ref[Any]] = []
-        self._variables: dict[Place, str] = {}
-        self._parents = {holder.place for holder in capture.snapshot.holders}
-        opened: dict[Holder, Any] = {}
-        self._settings = _settings(capture)
-        for entry in capture.snapshot.entries:
-            holder = entry.holder if isinstance(entry, Place) else entry
-            if not isinstance(holder, Roots) and holder.place in self._settings:
-                continue
-            if isinstance(entry, Place):
-                self._guard(entry, entry.holder.fetch(source, opened.get(entry.holder), entry.key))
-            elif not (type(entry) is Contents and self._is_fresh(entry.place)):
-                opened[entry] = entry.open(source, self._variables[entry.place])
-        for function, operands, result in capture.tape:
-            subject = " or ".join(dict.fromkeys(self.found[id(x)][1] for x in operands if type(x) is Number))
-            call = source.call(function, *map(self.expression, operands))
-            if type(result) is Number:
-                self.found[id(result)] = variable, _ = source.let(call, subject), subject
+        self._fixed: set[int] = set()  # Their expressions are constants.
+        self._unpacked: dict[tuple[int, type, Any], str] = {}
+        outside = recording.watcher.found
+        # Code that runs after the trace holds the very objects that it saw.
+        self._held = {id(x) for x in reachable(recording.deferred(), lambda x: id(x) in outside)}
+        for place in recording.watcher.places.values():
+            if place.read:
+                getattr(self, f"_{type(place).__name__.lower()}")(place, self.expression(place.owner))
+        for function, operands, result in recording.tape:
+            subject = " or ".join(dict.fromkeys(self.found[id(x)][1] for x in operands if type(x) is FloatStandIn))
+            variable = source.let(
+                source.call(function, *[self.expression(x) or source.constant(x) for x in operands]), subject
+            )
+            if type(result) is FloatStandIn:
+                self.found[id(result)] = variable, subject
                 source.miss_if(f"type({variable}) is not {source.constant(type(result.value))}", subject)
             else:
-                self._guard_value(source.let(call, subject), result, subject)
+                self._equals(variable, result, subject)
 
     def expression(self, value: Any) -> str:
-        return self.found[id(value)][0] if id(value) in self.found else self.source.constant(value)
+        return self.found[id(value)][0] if id(value) in self.found else ""
 
-    def _is_fresh(self, place: Place) -> bool:
-        return place in self.capture.impostors and not self.capture.impostors[place].pinned
+    # One method for each kind of place
 
-    def _is_whole(self, place: Place) -> bool:
-        """Whether all of an object is watched, as with this package's layers, so that its type is guard enough."""
-        return place in self._parents and origin_of_class(type(place.value), "") == "package"
+    def _argument(self, place: Place, _: str) -> None:
+        self.found[id(place.value)] = place.key[0], "the arguments"
 
-    def _guard_value(self, expression: str, value: Any, subject: str) -> None:
+    def _root(self, place: Place, owner: str) -> None:
+        value, source = place.value, self.source
+        if not is_opened(value) and type(value) is not dict:
+            return
+        if owner and id(value) not in self._fixed:
+            self._is(owner, value, place.path)
+        elif not owner and isinstance(value, Tensor):
+            self._holds(place, self._weakly(value))
+        elif not owner:
+            self.found[id(value)] = source.constant(value), place.path
+            self._fixed.add(id(value))
+            if not is_immutable_class(type(value)) and not issubclass(type(value), type):
+                source.miss_if(f"type({source.constant(value)}) is not {source.constant(type(value))}", place.path)
+
+    def _attributes(self, place: Place, owner: str) -> None:
+        runs_code = type(type(place.owner).__getattribute__) is FunctionType
+        table = self.source.call(places.Attributes.get, owner, "None") if runs_code else f"{owner}.__dict__"
+        if id(place.value) in self.found:
+            if not (id(place.value) in self._fixed and id(place.owner) in self._fixed):
+                self.source.miss_if(f"{table} is not {self.expression(place.value)}", place.path)
+        elif type(place.owner) is ModuleType:
+            self._root(place, "")
+        else:
+            self.found[id(place.value)] = table, place.path
+
+    def _item(self, place: Place, owner: str) -> None:
+        source, above, key = self.source, place.above, place.key
+        known = source.constant(key)
+        if (id(place.owner), places.Item, key) in self._unpacked:
+            expression = self._unpacked[id(place.owner), places.Item, key]
+        elif type(place.owner) not in (dict, list, tuple) or (place.value is ABSENT and type(place.owner) is not dict):
+            expression = source.call(places.Item.get, owner, known)
+        elif place.value is ABSENT:
+            return source.miss_if(f"{known} in {self._table(place.owner)}", place.path)
+        elif type(above) is places.Attributes and type(key) is str and _is_plain_lookup(above.owner, key):
+            expression = source.attribute(self.expression(above.owner), key)
+        else:
+            expression = f"{owner}[{known}]"
+        self._holds(place, expression)
+
+    def _table(self, table: Any) -> str:
+        """A variable for a dict, which until now may have been the expression `owner.__dict__`."""
+        expression, path = self.found[id(table)]
+        if not expression.isidentifier():
+            self.found[id(table)] = self.source.let(expression, path), path
+        return self.found[id(table)][0]
+
+    def _part(self, place: Place, owner: str) -> None:
+        if (id(place.owner), places.Part, place.key) in self._unpacked:  # Or it is a word among a dict's keys.
+            self._holds(place, self._unpacked[id(place.owner), places.Part, place.key])
+
+    def _field(self, place: Place, owner: str) -> None:
+        source = self.source
+        is_plain = place.value is not ABSENT and type(type(place.owner).__getattribute__) is not FunctionType
+        general = source.call(places.Field.get, owner, source.constant(place.key))
+        self._holds(place, source.attribute(owner, place.key) if is_plain else general)
+
+    def _closure(self, place: Place, owner: str) -> None:
+        # Holding the cell is quicker, but would keep alive a function that may go, with all that it captures.
+        if id(place.owner) in self._fixed:
+            self._root(place, self.expression(place.value))
+        else:
+            self._holds(place, f"{owner}.__closure__[{place.key}]")
+
+    def _member(self, place: Place, owner: str) -> None:
+        source = self.source
+        value = place.value
+        given = value.__func__ if type(value) is staticmethod else value
+        is_plain = type(given) is FunctionType or not hasattr(type(value), "__get__")
+        if value is ABSENT or not is_plain or getattr(place.owner, place.key, ABSENT) is not given:
+            self._holds(place, source.call(places.Member.get, owner, source.constant(place.key)))
+        elif given is value:
+            self._holds(place, source.attribute(owner, place.key))
+        else:
+            self._is(source.attribute(owner, place.key), given, place.path)
+            self._root(place, "")
+
+    def _query(self, place: Place, owner: str) -> None:
+        self._holds(place, self.source.call(place.key, owner))
+
+    def _sifted(self, place: Place, owner: str) -> None:
+        """The test is slow, and is needed only where an attribute is new, has another type, or is a container."""
+        source, table = self.source, place.owner
+        doubts = [f"(*{owner},) != {source.constant(tuple(table))}"]
+        for name in table.keys() - place.value:
+            value, kind = f"{owner}[{source.constant(name)}]", type(table[name])
+            if built_in_base(table[name]) is None:
+                doubts.append(f"type({value}) is not {source.constant(kind)}")
+            elif is_atom(table[name]):
+                doubts.append(f"{value} is not {source.constant(table[name])}")
+            else:
+                doubts.append(source.call(place.key, value))
+        names = source.call(places.Sifted.get, owner, source.constant(place.key))
+        source.miss_if(f"({' or '.join(doubts)}) and {names} != {source.constant(place.value)}", place.path)
+
+    def _cached(self, place: Place, owner: str) -> None:
+        plain = [result for result in place.value if not is_opened(result)]
+        others = [id(result) for result in place.value if is_opened(result)]
+        still = self.source.call(_still_cached, owner, *map(self.source.constant, (others, plain)))
+        self.source.miss_if(f"not {still}", f"the cache of {place.path}")
+
+    def _contents(self, place: Place, owner: str) -> None:
+        source, stand_in = self.source, self.recording.stand_ins.get(place)
+        if stand_in is not None:
+            self.found[id(stand_in)] = owner, place.path
+        if stand_in is None or stand_in.pinned:
+            equal = source.call(same_contents, owner, source.constant(place.value))
+            source.miss_if(f"not {equal}", f"the contents of {place.path}")
+        else:
+            matches = source.call(Slot.matches, source.constant(Slot.of(place.owner)), owner)
+            source.miss_if(f"not {matches}", f"the shape or dtype of {place.path}")
+
+    def _whole(self, place: Place, owner: str) -> None:
+        source, parts, kind, path = self.source, place.value, type(place.owner), place.path
+        if len(parts) > LONG and all_atoms(parts):
+            return source.miss_if(
+                f"not {source.call(same, source.call(parts_of, owner), source.constant(parts))}", path
+            )
+        if kind is dict and parts and {str}.issuperset(map(type, parts[: len(parts) // 2])):
+            owner, keys = self._table(place.owner), parts[: len(parts) // 2]
+            is_quick = _is_private(place) or len(keys) == 1  # Its items are guarded one by one.
+            return source.miss_if(
+                f"len({owner}) != {len(keys)}" if is_quick else f"(*{owner},) != {source.constant(keys)}", path
+            )
+        everything = owner if kind in (list, tuple) else source.call(parts_of, owner)
+        if not parts:
+            return source.miss_if(owner if kind is dict else everything, path)
+        names = [source.variable() for _ in parts]
+        half = len(parts) // 2 if built_in_base(place.owner) in MAPPINGS else 0
+        if kind is dict:
+            source.add(f"{', '.join(names[:half])}, = {owner}; {', '.join(names[half:])}, = {owner}.values()", path)
+        else:
+            source.add(f"{', '.join(names)}, = {everything}", path)
+        for position, name in enumerate(names):
+            self._unpacked[id(place.owner), places.Part, position] = name
+            if position >= half and (not half or is_atom(parts[position - half])):
+                self._unpacked[id(place.owner), places.Item, parts[position - half] if half else position] = name
+
+    # What a place must hold
+
+    def _holds(self, place: Place, expression: str) -> None:
+        source, value, path = self.source, place.value, place.path
+        stand_in = self.recording.stand_ins.get(place)
+        if stand_in is None and not is_opened(value):
+            return self._equals(expression, value, path)
+        if stand_in is None and id(value) in self.found:
+            return self._aliases(expression, value, path)
+        if stand_in is None and _lasts(value):
+            self._is(expression, value, path)
+            return self._root(place, "")
+        variable = expression if expression.isidentifier() else source.let(expression, path)
+        self.found[id(value if stand_in is None else stand_in)] = variable, path
+        if stand_in is not None and stand_in.pinned:
+            return self._equals(variable, value, path)
+        kind: type = type(self.recording.arrays.get(id(value), value))
+        by_contents = stand_in is not None or self._goes_by_contents(place)
+        if isinstance(value, Tensor):
+            self.tensors.append((value, by_contents))
+        if by_contents:
+            checks_type = kind is not CellType and not (kind in (list, dict) and _is_private(place))
+        else:
+            self._is(variable, value, path)
+            checks_type = not (is_immutable_class(kind) or issubclass(kind, Tensor))  # `__class__` can be assigned.
+        if checks_type:
+            source.miss_if(f"type({variable}) is not {source.constant(kind)}", f"the type of {path}")
+
+    def _goes_by_contents(self, place: Place) -> bool:
+        """Whether another object will do, as long as all that was read from it is the same."""
+        value = place.value
+        if isinstance(value, Tensor):
+            return id(value) in self.recording.arrays or place in self.recording.varying or place.is_passed
+        if id(value) in self._held:
+            return False
+        is_own = trust_of(type(value).__module__) is Trust.OWN
+        return is_own or is_record(value) or type(value) in (CellType, np.ndarray, *weakref.ProxyTypes)
+
+    def _aliases(self, expression: str, value: Any, path: str) -> None:
+        first = self.expression(value)
+        if type(value) is tuple:
+            self.source.miss_if(
+                f"{expression} is not {first} and not {self.source.call(same, expression, first)}", path
+            )
+        else:
+            self.source.miss_if(f"{expression} {'!=' if _is_c_method(value) else 'is not'} {first}", path)
+
+    def _equals(self, expression: str, value: Any, subject: str) -> None:
         known = self.source.constant(value)
         differs = f"{expression} is not {known}"
-        if is_atom(value) and value is not None and type(value) is not bool:
+        if is_atom(value) and value is not None and type(value) is not bool and value is not _EMPTY:
             differs += f" and not {self.source.call(same, expression, known)}"
         self.source.miss_if(differs, subject)
 
-    def _guard(self, place: Place, expression: str) -> None:
-        source, value, path = self.source, place.value, place.path
-        if type(value) in weakref.ProxyTypes:  # It passes for its referent, which has a place of its own.
-            self._variables[place] = source.let(expression, path)
-            return
-        replacement = self.capture.proxies.get(place, self.capture.impostors.get(place))
-        if replacement is None and place not in self._parents and (is_atom(value) or type(value) is CodeType):
-            self._guard_value(expression, value, path)
-            return
-        seen_as = id(value if replacement is None else replacement)
-        if seen_as in self.found and type(value) is not tuple:
-            variable = self._variables[place] = self.found[seen_as][0]
-            source.miss_if(f"{expression} {'!=' if type(value) is BuiltinFunctionType else 'is not'} {variable}", path)
-            return
-        variable = self._variables[place] = expression if expression.isidentifier() else source.let(expression, path)
-        self.found[seen_as] = variable, path
-        if place in self._settings:
-            source.miss_if(f"{variable} != {source.constant(copy.deepcopy(value))}", path)
-        elif type(replacement) is Number and replacement.pinned:
-            self._guard_value(variable, value, path)
-        elif replacement is not None or is_record(value) or isinstance(value, np.ndarray) or self._is_whole(place):
-            if not isinstance(place.holder, Roots):
-                source.miss_if(f"type({variable}) is not {source.constant(type(value))}", f"the type of {path}")
-        elif not isinstance(place.holder, Roots):
-            self._guard_identity(variable, value, path)
-        if isinstance(value, np.ndarray) and place not in self.capture.proxies:
-            self.captured_arrays[seen_as] = value
-        if type(replacement) is Data:
-            matches = source.call(Slot.matches, source.constant(Slot.of(value)), variable)
-            source.miss_if(f"not {matches}", f"the shape or dtype of {path}")
-        elif isinstance(value, Tensor):
-            self.tensors.append((self.capture.proxies.get(place, value), place in self.capture.proxies))
-        elif place in self.capture.proxies:
-            self.arrays[seen_as] = value
+    def _weakly(self, value: Any) -> str:
+        self.references.append(weakref.ref(value))
+        return self.source.call(self.references[-1])
 
-    def _guard_identity(self, variable: str, value: Any, path: str) -> None:
-        lasting = isinstance(value, type | ModuleType) or not type(value).__weakrefoffset__
-        if lasting:
-            self.source.miss_if(f"{variable} is not {self.source.constant(value)}", path)
-        elif type(value) is BuiltinFunctionType:  # Each lookup of a built-in method makes a new object.
-            self.source.miss_if(f"{variable} != {self.source.constant(value)}", path)
-        else:
-            self.references.append(weakref.ref(value))
-            # A dead reference gives None. A tensor's other guards would stumble over that anyway.
-            dead = "" if isinstance(value, Tensor) else f" or {variable} is None"
-            self.source.miss_if(f"{variable} is not {self.source.call(self.references[-1])}{dead}", path)
+    def _is(self, expression: str, value: Any, path: str) -> None:
+        source = self.source
+        if _is_c_method(value):
+            source.miss_if(f"{expression} != {source.constant(value)}", path)
+        elif _lasts(value) or not type(value).__weakrefoffset__:
+            source.miss_if(f"{expression} is not {source.constant(value)}", path)
+        else:  # A dead reference gives None. Guards on the type, or on a tensor's parts, would stumble over that.
+            dead = f" or {expression} is None" if is_immutable_class(type(value)) else ""
+            source.miss_if(f"{expression} is not {self._weakly(value)}{dead}", path)
 
 
-def _settings(capture: Capture) -> set[Place]:
-    """The containers of atoms in the slots of this package's own objects, such as an optimizer's options.
+def _is_private(place: Place) -> bool:
+    """Whether a place is in a slot of one of this package's objects, whose code minds no order or container type."""
+    while place.above is not None and built_in_base(place.owner):
+        place = place.above
+    return type(place) is places.Field and trust_of(type(place.owner).__module__) is Trust.OWN
 
-    One `==` guards each. It would take 1.0 for 1 and ignore the order of keys, so users' containers get more care.
-    """
-    places = capture.snapshot.places
-    edited = {id(holder.target) for holder, _, _ in capture.effects} | capture.ignored
-    shared = {place.first for place in places} | {place for place in places if place.first}
-    mixed: set[Place] = set()
-    for place in reversed(places):
-        plain = is_atom(place.value) or (type(place.value) in (list, tuple, dict) and place not in shared)
-        special = place in capture.impostors or id(place.value) in edited
-        if not plain or special or place in mixed:
-            mixed.update([place] if isinstance(place.holder, Roots) else [place, place.holder.place])
-    found: set[Place] = set()
-    for place in places:
-        holder = place.holder
-        if place not in mixed and not isinstance(holder, Roots) and type(place.value) in (list, tuple, dict):
-            is_ours = type(holder) is Fields and origin_of_class(type(holder.target), "") == "package"
-            if is_ours or holder.place in found:
-                found.add(place)
-    return found
+
+def _is_c_method(value: Any) -> bool:
+    """Each lookup of one makes a new object."""
+    return type(value) in (BuiltinFunctionType, MethodWrapperType) and not issubclass(type(value.__self__), ModuleType)
+
+
+def _lasts(value: Any) -> bool:
+    """Whether an object is part of the program's code, so that holding it keeps no data alive."""
+    if type(value) is FunctionType:
+        return "<locals>" not in value.__qualname__ or set(value.__code__.co_freevars) <= {"__class__"}
+    return issubclass(type(value), type | ModuleType) or (
+        type(value) is BuiltinFunctionType and not _is_c_method(value)
+    )
+
+
+def _is_plain_lookup(owner: Any, name: str) -> bool:
+    """Whether `owner.name` gives the entry of its `__dict__`, and runs no code."""
+    kind = type(owner)
+    is_hidden = hasattr(type(places.Member.get(kind, name)), "__set__")
+    return not is_hidden and type(kind.__getattribute__) is not FunctionType

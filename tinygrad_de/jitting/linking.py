@@ -7,9 +7,7 @@ from typing import Any
 
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
-from tinygrad_de.engine.tensor import Tensor, wrap
-from tinygrad_de.jitting.cache import Cache
-from tinygrad_de.jitting.function import entry_point
+from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.ops import PRIMITIVES
 from tinygrad_de.ops.movement import PICK
 from tinygrad_de.programs.program import Program
@@ -22,11 +20,11 @@ def _has_own_rules(program: Program) -> bool:
     return any(PRIMITIVES.get(op.name) is not op for op in own) or any(map(_has_own_rules, inner))
 
 
-def linker(body: Program) -> Callable[..., list[Tensor]]:
-    """`link(parents, inputs, outputs)` makes Tensors of the arrays that `body` has computed."""
+def linker(body: Program, jit: Callable[..., Any]) -> Callable[..., list[Node]]:
+    """`link(parents, inputs, outputs)` makes nodes for the arrays that `body` has computed. `jit` compiles its rule."""
     vjp: Callable[..., Any] = functools.partial(vjp_program, body)
     if not _has_own_rules(body):  # A user's rule may read Python values, which nothing here would guard.
-        vjp = entry_point(Cache(vjp, pure=True))
+        vjp = jit(vjp)
 
     def rule(grad: dict[int, Tensor], output: Tensor, inputs: Any, needed: Any, program: Program) -> Any:
         return vjp(tuple(needed), inputs, dict(sorted(grad.items())))
@@ -34,9 +32,9 @@ def linker(body: Program) -> Callable[..., list[Tensor]]:
     op, attributes = dataclasses.replace(CALL, name="jit", joint_rule=rule), {"program": body}
     picks = [{"index": index} for index in range(len(body.outputs))]
 
-    def link(parents: Any, inputs: Any, outputs: Any) -> list[Tensor]:
+    def link(parents: Any, inputs: Any, outputs: Any) -> list[Node]:
         scope = current_mode().scope
         call = Node(op, parents, inputs, outputs, attributes, scope)
-        return [wrap(y, Node(PICK, (call,), (outputs,), y, pick, scope)) for y, pick in zip(outputs, picks)]
+        return [Node(PICK, (call,), (outputs,), y, pick, scope) for y, pick in zip(outputs, picks)]
 
     return link

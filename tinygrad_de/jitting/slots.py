@@ -9,11 +9,11 @@ import numpy as np
 from tinygrad_de.backends import Array, device_of, get_backend, move
 from tinygrad_de.backends.cpu import quiet_context
 from tinygrad_de.compiler.executable import allocate
-from tinygrad_de.compiler.memory import Block
 from tinygrad_de.engine.dtypes import as_dtype
-from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import DType, Shape
+from tinygrad_de.ops.primitive import Block
+from tinygrad_de.writes.ties import cut_views, history_of
 
 SMALL = 256
 """Arrays with fewer elements gain nothing from aligned memory, which takes longer to get."""
@@ -70,7 +70,11 @@ class Slot(NamedTuple):
 
     def settle(self, cell: Any) -> Array:
         """`fit` for a captured tensor, which keeps the result so that the next call need not copy again."""
-        return _store(cell, self.fit(cell._value))
+        value, history = self.fit(cell._value), history_of(cell)
+        if history is not None and history.value is cell._value:
+            history.value = value  # To its views, the tensor has not changed.
+        cell._value = value
+        return value
 
     def may_overwrite(self, value: Any, unshared: bool) -> bool:
         """Whether nothing else can see an array's memory, and the array is as good as one from `allocate`."""
@@ -87,10 +91,12 @@ class Slot(NamedTuple):
             return value
         if not self.matches(value):
             raise MismatchError
-        return _store(cell, self.copy(value))
+        cell._value = self.copy(value)
+        return cell._value
 
     def reuse(self, cell: Any, unshared: bool) -> Array:
         """An array to write a gradient into: the last one, if nothing else can see it."""
+        cut_views(cell)
         return cell._value if self.may_overwrite(cell._value, unshared) else self.empty()
 
     def convert(self, value: Any) -> Array:
@@ -101,12 +107,4 @@ class Slot(NamedTuple):
 
 def _fill(array: Array, value: Array) -> Array:
     array[...] = value
-    return array
-
-
-def _store(cell: Any, array: Array) -> Array:
-    origin = getattr(cell, "_origin", None)
-    if type(origin) is Leaf and origin._value is cell._value:  # The tensor is some `x.grad`, and must stay that.
-        origin._value = array
-    cell._value = array
     return array

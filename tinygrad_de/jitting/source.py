@@ -1,6 +1,7 @@
-"""Writing a flat Python function. Its text holds only names made here, never anything that a user wrote."""
+"""Writing a flat Python function. Of all that a user wrote, only attributes' plain names enter its text."""
 
 import itertools
+import keyword
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,6 @@ class Source:
         self._numbers = itertools.count()
         self._namespace: dict[str, Any] = {}
         self._constants: dict[int, str] = {}
-        self._attributes: dict[str, str] = {}
 
     def constant(self, value: Any) -> str:
         """An expression for an object, which the function keeps alive."""
@@ -33,9 +33,11 @@ class Source:
     def call(self, function: Callable[..., Any], *arguments: str) -> str:
         return f"{self.constant(function)}({', '.join(arguments)})"
 
-    def attribute(self, name: str) -> str:
-        """A word to write after a dot. It becomes `name` only once the text is compiled."""
-        return self._attributes.setdefault(name, f"a{len(self._attributes)}")
+    def attribute(self, owner: str, name: str) -> str:
+        """An expression for an attribute. A name that is more than a plain word goes in as a constant."""
+        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
+            return f"{owner}.{name}"
+        return self.call(getattr, owner, self.constant(name))
 
     def memory(self, value: Any) -> str:
         """A variable that keeps its value from one call to the next."""
@@ -69,6 +71,4 @@ class Source:
         self._namespace["misses"] = [Miss(subject) for subject in self._subjects]
         exec(compile("\n".join(self._lines), "<tinygrad_de.jit>", "exec"), self._namespace)
         run: Callable[..., Any] = self._namespace.pop("run")  # Left there, it would be a reference cycle.
-        real = {word: name for name, word in self._attributes.items()}
-        run.__code__ = run.__code__.replace(co_names=tuple(real.get(word, word) for word in run.__code__.co_names))
         return run

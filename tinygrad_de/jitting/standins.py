@@ -6,17 +6,15 @@ Any other use *pins* it: the step is then valid for this one value.
 
 from __future__ import annotations
 
-import gc
 import operator
 from collections.abc import Callable
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import StandIn
-from tinygrad_de.jitting.values import FLOATS, is_atom
+from tinygrad_de.watching.values import FLOATS, is_atom
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -28,18 +26,19 @@ _CONVERSIONS = (
 
 
 class Operation(NamedTuple):
-    """One piece of Python arithmetic. A `result` that is not a Number steered the code, and so becomes a guard."""
+    """One piece of Python arithmetic. A `result` that is no stand-in steered the code, and so becomes a guard."""
 
     function: Callable[..., Any]
     operands: tuple[Any, ...]
     result: Any
 
 
-class Impostor:
+class AnyStandIn:
     """Behaves as `value` does, and notes in `pinned` when that gives the value away."""
 
     value: Any
     pinned = False
+    conversions = 0
     __array_priority__ = 1.0
 
     def __init__(self, value: Any) -> None:
@@ -80,13 +79,13 @@ class Impostor:
 
 
 def _pinned(value: Any) -> Any:
-    return value.pin() if isinstance(value, Impostor) else value
+    return value.pin() if isinstance(value, AnyStandIn) else value
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     function = getattr(operator, f"__{name}__")
 
-    def method(self: Impostor, *other: Any) -> Any:
+    def method(self: AnyStandIn, *other: Any) -> Any:
         if other and isinstance(other[0], Tensor):
             return NotImplemented
         return self.compute(function, *other, self) if reflected else self.compute(function, self, *other)
@@ -99,17 +98,17 @@ def _conversion(name: str) -> Callable[..., Any]:
 
 
 for _name in (*_BINARY, *_COMPARISONS, *_UNARY):
-    setattr(Impostor, f"__{_name}__", _operator(_name))
+    setattr(AnyStandIn, f"__{_name}__", _operator(_name))
 for _name in _BINARY:
-    setattr(Impostor, f"__r{_name}__", _operator(_name, reflected=True))
+    setattr(AnyStandIn, f"__r{_name}__", _operator(_name, reflected=True))
 for _name in _CONVERSIONS:
-    setattr(Impostor, f"__{_name}__", _conversion(f"__{_name}__"))
+    setattr(AnyStandIn, f"__{_name}__", _conversion(f"__{_name}__"))
 
 
-class Number(Impostor, StandIn):
+class FloatStandIn(AnyStandIn, StandIn):
     """A float. Arithmetic on it goes on `tape`, to be done again on each call."""
 
-    def __init__(self, value: Any, tape: list[Operation], roots: tuple[Number, ...] = ()) -> None:
+    def __init__(self, value: Any, tape: list[Operation], roots: tuple[FloatStandIn, ...] = ()) -> None:
         self.value, self.tape, self.roots = value, tape, roots
 
     def pin(self) -> Any:
@@ -118,23 +117,21 @@ class Number(Impostor, StandIn):
         return super().pin()
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        if not all(type(operand) is Number or is_atom(operand) for operand in operands):
+        if not all(type(operand) is FloatStandIn or is_atom(operand) for operand in operands):
             return super().compute(function, *operands)
         try:
-            result = function(*[operand.value if type(operand) is Number else operand for operand in operands])
+            result = function(*[operand.value if type(operand) is FloatStandIn else operand for operand in operands])
         except ArithmeticError:  # The step may catch it, and that holds only for these values.
             return super().compute(function, *operands)
         if type(result) in FLOATS:
-            roots = {id(root): root for x in operands if type(x) is Number for root in x.roots or (x,)}
-            result = Number(result, self.tape, tuple(roots.values()))
+            roots = {id(root): root for x in operands if type(x) is FloatStandIn for root in x.roots or (x,)}
+            result = FloatStandIn(result, self.tape, tuple(roots.values()))
         self.tape.append(Operation(function, operands, result))
         return result
 
 
-class Data(Impostor):
+class ArrayStandIn(AnyStandIn):
     """A NumPy array. Making a Tensor of it converts it once, so any conversion beyond those is another use."""
-
-    conversions = 0
 
     def __len__(self) -> int:
         return len(self.value)
@@ -142,19 +139,3 @@ class Data(Impostor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.conversions += 1
         return np.array(self.value, dtype)
-
-
-def pin_all_in(objects: list[Any]) -> None:
-    """Pin the stand-ins that objects have captured, and so may use when nothing is looking."""
-    seen, waiting = set(), list(objects)
-    while waiting:
-        value = waiting.pop()
-        if id(value) in seen or issubclass(type(value), type | ModuleType):
-            continue
-        seen.add(id(value))
-        if isinstance(value, Impostor):
-            value.pin()
-        elif type(value) is FunctionType:
-            waiting += filter(None, [value.__closure__, value.__defaults__, value.__kwdefaults__])
-        else:
-            waiting += gc.get_referents(value)

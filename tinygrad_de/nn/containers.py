@@ -7,6 +7,7 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, M
 from typing import Any, Self
 
 from tinygrad_de.nn.module import Module, Parameter
+from tinygrad_de.watching import sift
 
 __all__ = ["Lambda", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
@@ -26,11 +27,19 @@ class Lambda(Module):
         return getattr(self.function, "__name__", "")
 
 
+def _is_module(value: object) -> bool:
+    return isinstance(value, Module)
+
+
+def _is_parameter(value: object) -> bool:
+    return isinstance(value, Parameter)
+
+
 class _Container(Module):
     _holds: type = Module
 
     def _entries(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, self._holds)}
+        return sift(self, _is_module if self._holds is Module else _is_parameter)
 
     def _accept(self, item: Any) -> Any:
         if isinstance(item, self._holds):
@@ -117,9 +126,8 @@ class Sequential(ModuleList):
             self.extend(layers)
 
     def forward(self, x: Any) -> Any:
-        for layer in vars(self).values():
-            if isinstance(layer, Module):
-                x = layer(x)
+        for layer in sift(self, _is_module).values():
+            x = layer(x)
         return x
 
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from tinygrad_de.arrays.gradients import gradient_cell
 from tinygrad_de.arrays.spellings import Missing
-from tinygrad_de.arrays.views import as_view, stand_alone
 from tinygrad_de.backends import get_backend, move
 from tinygrad_de.engine.dtypes import as_dtype
 from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import call_in_scope, current_mode
-from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, wrap
+from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.engine.tracing import TraceError
+from tinygrad_de.nn.backward_hooks import with_backward_hooks
 from tinygrad_de.ops import Spec
 from tinygrad_de.programs.trees import MAX_DEPTH
+from tinygrad_de.watching import holds, sift
 
 __all__ = ["Module", "Parameter"]
 
@@ -46,10 +49,10 @@ class IncompatibleKeys(NamedTuple):
 class Hook:
     """A registered hook. `remove()` takes it off its module, as does leaving a `with` block."""
 
-    def __init__(self, module: Module, function: Callable[..., Any], before: bool) -> None:
+    def __init__(self, module: Module, function: Callable[..., Any], when: str) -> None:
         if not callable(function):
             raise TypeError(f"a hook must be a function, got {type(function).__name__}")
-        self.module, self.function, self.before = module, function, before
+        self.module, self.function, self.when = module, function, when
         module._hooks = (*module._hooks, self)
 
     def remove(self) -> None:
@@ -91,9 +94,9 @@ class Module:
     cpu = cuda = double = Missing('a Module is moved or converted by .to("cpu"), .to("cuda") or .to("float64")')
 
     def __setattr__(self, name: str, value: Any) -> None:
-        replaces_parameter = isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter)
-        fixed = isinstance(value, Tensor | np.ndarray) and not getattr(value, "requires_grad", False)
-        if replaces_parameter and fixed and current_mode().trace is None:
+        is_fixed = isinstance(value, Tensor | np.ndarray) and not getattr(value, "requires_grad", False)
+        is_checked = is_fixed and not isinstance(value, Parameter) and current_mode().trace is None
+        if is_checked and isinstance(vars(self).get(name), Parameter):
             raise TypeError(
                 f"{type(self).__name__}.{name} is a Parameter, and a plain {type(value).__name__} in its place would "
                 f"not be trained. Write .{name}.assign(values), or .{name} = nn.Parameter(values)"
@@ -106,25 +109,33 @@ class Module:
     def _forward_with_hooks(self, *args: Any, **kwargs: Any) -> Any:
         hooks = self._hooks
         for hook in hooks:
-            if hook.before and (changed := hook.function(self, args)) is not None:
+            if hook.when == "before" and (changed := hook.function(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
-        output = self.forward(*args, **kwargs)
+        backward = [hook.function for hook in hooks if hook.when == "backward"]
+        output = with_backward_hooks(self, backward, args, kwargs) if backward else self.forward(*args, **kwargs)
         for hook in hooks:
-            if not hook.before and (changed := hook.function(self, args, output)) is not None:
+            if hook.when == "after" and (changed := hook.function(self, args, output)) is not None:
                 output = changed
         return output
 
     def register_forward_pre_hook(self, hook: Callable[..., Any]) -> Hook:
         """Call `hook(module, args)` before each forward. A result other than None replaces the arguments."""
-        return Hook(self, hook, before=True)
+        return Hook(self, hook, "before")
 
     def register_forward_hook(self, hook: Callable[..., Any]) -> Hook:
         """Call `hook(module, args, output)` after each forward. A result other than None replaces the output."""
-        return Hook(self, hook, before=False)
+        return Hook(self, hook, "after")
+
+    def register_full_backward_hook(self, hook: Callable[..., Any]) -> Hook:
+        """Call `hook(module, grad_input, grad_output)` in each backward pass, with a tuple for each side.
+
+        They hold None for what has no gradient. A result other than None replaces `grad_input`.
+        """
+        return Hook(self, hook, "backward")
 
     def register_buffer(self, name: str, tensor: TensorLike | None, persistent: bool = True) -> None:
         """Set a Tensor attribute. Unless `persistent`, it stays out of `state_dict`."""
-        setattr(self, name, None if tensor is None else stand_alone(as_tensor(tensor)))
+        setattr(self, name, None if tensor is None else as_tensor(tensor))
         if not persistent or name in self._unsaved:
             self._unsaved = self._unsaved - {name} if persistent else self._unsaved | {name}
 
@@ -137,7 +148,8 @@ class Module:
         setattr(self, name, module)
 
     def _members(self, kind: type) -> list[tuple[str, Any]]:
-        return [(name, member) for name, member in _find(vars(self), "", ()) if isinstance(member, kind)]
+        attributes = sift(self, _HOLDS[kind])
+        return [(name, member) for name, member in _find(attributes, "", ()) if isinstance(member, kind)]
 
     def named_modules(self, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
         """This module and all below it, parents first, with their dotted names."""
@@ -157,23 +169,25 @@ class Module:
     def named_children(self) -> Iterator[tuple[str, Module]]:
         return _unique(iter(self._members(Module)))
 
-    def _named_tensors(self, prefix: str = "", recurse: bool = True, once: bool = True) -> Iterator[tuple[str, Tensor]]:
+    def _named_tensors(
+        self, prefix: str = "", recurse: bool = True, once: bool = True, kind: type = Tensor
+    ) -> Iterator[tuple[str, Any]]:
         for path, module in self.named_modules(prefix, once) if recurse else [(prefix, self)]:
-            for name, tensor in sorted(module._members(Tensor), key=lambda pair: not isinstance(pair[1], Parameter)):
-                if isinstance(tensor, Parameter) or tensor._node is None or type(tensor._node) is Leaf:
-                    yield _join(path, name), tensor
-                elif name in ("weight", "bias"):
+            for name in ("weight", "bias"):
+                if _is_computed(vars(module).get(name)):
                     raise ValueError(
                         f"{_join(path, name)} was computed once from another tensor, and would not follow its updates. "
                         "Compute it in forward. To tie transposed weights, give nn.LinearTranspose the same Parameter"
                     )
+            for name, tensor in sorted(module._members(kind), key=lambda pair: not isinstance(pair[1], Parameter)):
+                if not _is_computed(tensor):
+                    yield _join(path, name), tensor
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Every parameter with its dotted name, frozen ones too. A tied parameter comes once."""
-        tensors = self._named_tensors(prefix, recurse, remove_duplicate)
-        found = ((name, tensor) for name, tensor in tensors if isinstance(tensor, Parameter))
+        found = self._named_tensors(prefix, recurse, remove_duplicate, Parameter)
         return _unique(found) if remove_duplicate else found
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
@@ -195,14 +209,15 @@ class Module:
     def state_dict(self, *, keep_vars: bool = False) -> dict[str, Tensor]:
         """Parameters and buffers by name, a tied one under each of its names.
 
-        The values are snapshots that later training leaves alone. With `keep_vars` they are the tensors themselves.
+        The values are snapshots that later training leaves alone, as `detach()` gives. With `keep_vars` they are the
+        tensors themselves.
         """
         state = {}
         for path, module in self.named_modules(remove_duplicate=False):
             for name, tensor in module._named_tensors(recurse=False):
                 if name not in module._unsaved:
                     state[_join(path, name)] = tensor
-        return state if keep_vars else {key: as_view(wrap(read(x)), x, "state_dict()") for key, x in state.items()}
+        return state if keep_vars else {key: x.detach() for key, x in state.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, TensorLike], strict: bool = True) -> IncompatibleKeys:
         """Copy values into the existing tensors, so ties and optimizers hold. After an error nothing has changed."""
@@ -227,7 +242,8 @@ class Module:
         if problems:
             raise ValueError(f"load_state_dict: the state does not fit {type(self).__name__}: {'; '.join(problems)}")
         for name, value in updates.values():
-            stand_alone(own[name]).assign(value)
+            own[name]._origin = None  # A buffer may be a view, and the tensor that it came from has its own entry.
+            own[name].assign(value)
         return keys
 
     def train(self, mode: bool = True) -> Self:
@@ -240,11 +256,9 @@ class Module:
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze every parameter (False), dropping its gradient so that no optimizer moves it, or thaw it (True)."""
+        """Freeze every parameter (False) or thaw it (True), for the forward passes to come. Gradients stay."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
-            if not requires_grad:
-                parameter.grad = None
         return self
 
     def zero_grad(self) -> None:
@@ -279,7 +293,7 @@ class Module:
         if dtype is not None and (dtype := as_dtype(dtype, "Module.to")).kind != "f":
             raise TypeError(f"Module.to: parameters cannot have dtype {dtype}. Use float32 or float64")
         tensors = [tensor for _, tensor in _unique(self._named_tensors())]
-        cells: list[Any] = [*tensors, *(x._node for x in tensors if x.grad is not None)]
+        cells: list[Any] = [*tensors, *(gradient_cell(x) for x in tensors if x.grad is not None)]
         # Convert everything first: running out of device memory must not leave half a module behind.
         values = [cell._value if device is None else move(cell._value, device) for cell in cells]
         if dtype is not None:
@@ -287,8 +301,9 @@ class Module:
         for cell, value in zip(cells, values):
             cell._value = value
         for tensor in tensors:
-            if tensor._node is not None:
-                tensor._node.output = Spec(tensor.shape, tensor.dtype)
+            tensor._origin = None  # It is no longer part of the tensor that it may have been taken from.
+            for leaf in filter(None, (tensor._node, gradient_cell(tensor))):
+                leaf.output = Spec(tensor.shape, tensor.dtype)
         return self
 
     def extra_repr(self) -> str:
@@ -307,6 +322,17 @@ class Module:
         if children:
             body = "\n  " + body.replace("\n", "\n  ") + "\n"
         return f"{type(self).__name__}({body})"
+
+
+def _is_computed(value: object) -> bool:
+    if not isinstance(value, Tensor) or isinstance(value, Parameter):
+        return False
+    return value._node is not None and type(value._node) is not Leaf
+
+
+_HOLDS: dict[type, Callable[[Any], bool]] = {
+    kind: functools.partial(holds, kind) for kind in (Module, Parameter, Tensor)
+}
 
 
 def _is_setting(value: object) -> bool:

@@ -14,17 +14,14 @@ from tinygrad_de.engine.modes import Scope, observing
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.nn.module import Module
 from tinygrad_de.ops import Primitive
+from tinygrad_de.programs.journal import Journal
 
 
 class Restorer:
-    """Notes the attributes of `modules` and, as an observer, those of each module that runs and each cell that changes.
-
-    Attributes:
-        cells: By id, each tensor or leaf that was overwritten, with its earlier value and node.
-    """
+    """Notes the attributes of `modules` and, as an observer, each module that runs and each cell that changes."""
 
     def __init__(self, modules: Iterable[Module]) -> None:
-        self.cells: dict[int, tuple[Any, Any, Any]] = {}
+        self.journal = Journal()
         self._attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._keep(modules)
@@ -48,14 +45,11 @@ class Restorer:
 
     def before_write(self, cell: Any) -> None:
         # A tensor from this run has no earlier state. It may be a cache that is being filled, and must stay filled.
-        if id(cell) not in self.cells and id(cell) not in self._made:
-            self.cells[id(cell)] = (cell, cell._value, getattr(cell, "_node", None))
+        if id(cell) not in self._made:
+            self.journal.note(cell)
 
     def restore(self) -> None:
-        for cell, value, node in self.cells.values():
-            cell._value = value
-            if isinstance(cell, Tensor):
-                cell._node = node
+        self.journal.restore()
         for present, earlier in self._attributes.values():
             present.clear()
             present.update(earlier)

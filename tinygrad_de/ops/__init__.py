@@ -1,6 +1,6 @@
 """The primitives, a file to a family. They trust their inputs: the functions that apply them do the checking."""
 
-from tinygrad_de.ops import contraction, elementwise, indexing, linalg, loop, movement, reduction, sorting
+from tinygrad_de.ops import contraction, elementwise, indexing, linalg, movement, reduction, sorting
 from tinygrad_de.ops.primitive import PRIMITIVES, DType, Primitive, Shape, Spec
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "elementwise",
     "indexing",
     "linalg",
-    "loop",
     "movement",
     "reduction",
     "sorting",

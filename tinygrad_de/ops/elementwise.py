@@ -103,6 +103,8 @@ _PRODUCT_RULES = (lambda m, g, y, a, b: m.chain(g, b), lambda m, g, y, a, b: m.c
 CHAIN = elementwise("chain", *_PRODUCT_RULES, kernel=_chain)
 
 IDENTITY = elementwise("identity", _unchanged, kernel=lambda xp, x: x)
+# The second input's value, in the first one's place in the graph: a write that is not recorded.
+REVALUE = elementwise("revalue", _unchanged, None, kernel=lambda xp, old, new: new)
 ADD = elementwise("add", _unchanged, _unchanged)
 SUBTRACT = elementwise("subtract", _unchanged, _negated)
 NEGATIVE = elementwise("negative", _negated)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.backends import Array
-from tinygrad_de.ops.primitive import DType, Spec, define, like_first
+from tinygrad_de.ops.movement import zeros_like
+from tinygrad_de.ops.primitive import DType, Spec, define, define_write, like_first
 from tinygrad_de.ops.reduction import LONG
 
 
@@ -35,6 +36,11 @@ def scatter_start(combine: str, dtype: DType) -> float:
     return -math.inf if combine == "maximum" and dtype.kind == "f" else 0
 
 
+def _ordered(xp: Any, bits: Array) -> Array:
+    """From the bits of floats to integers in the same order, and back."""
+    return xp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
 def _scatter(xp: Any, values: Array, index: Array, size: int, combine: str) -> Array:
     long = combine == "add" and values.dtype == np.float32 and index.size > LONG
     if long and xp.bincount(index.reshape(-1)).max() > LONG:
@@ -45,6 +51,13 @@ def _scatter(xp: Any, values: Array, index: Array, size: int, combine: str) -> A
         result.fill(start)
     # NumPy's `at` is several times faster on flat arrays.
     flat = (index.reshape(-1, 1) * width + xp.arange(width)).reshape(-1)
+    if combine == "maximum" and values.dtype.kind == "f" and xp is not np:
+        # CuPy's atomic maximum of floats rounds to float32 and skips NaN. That of integers is exact.
+        integers = np.dtype(f"i{values.dtype.itemsize}")
+        keys = _ordered(xp, result.view(integers))
+        values = xp.where(xp.isnan(values), values.dtype.type(math.nan), values)  # This NaN is positive, so it wins.
+        xp.maximum.at(keys.reshape(-1), flat, _ordered(xp, values.view(integers)).reshape(-1))
+        return _ordered(xp, keys).view(values.dtype)
     getattr(xp, combine).at(result.reshape(-1), flat, values.reshape(-1))
     return result
 
@@ -74,5 +87,29 @@ SCATTER = define(
     _scatter,
     lambda values, index, size, combine: Spec((size, *values.shape[len(index.shape) :]), values.dtype),
     _scatter_rule,
+    None,
+)
+
+
+def _put(xp: Any, x: Array, values: Array, positions: Array) -> None:
+    x.reshape(-1)[positions] = values
+
+
+# put: x, with `values` at `positions` in row-major order. Equal positions must be given equal values.
+PUT = define_write(
+    "put",
+    "indexing",
+    _put,
+    lambda m, g, y, x, values, positions: m.put(g, zeros_like(m, g, values.shape), positions),
+    lambda m, g, y, x, values, positions: m.gather(m.reshape(g, shape=(g.size,)), positions),
+    None,
+)
+# x + scatter(values, index). Only eager sweeps use it, so it is never traced.
+SCATTER_ONTO = define_write(
+    "scatter_onto",
+    "indexing",
+    lambda xp, x, values, index: xp.add.at(x, index, values),
+    lambda m, g, y, x, values, index: g,
+    lambda m, g, y, x, values, index: m.gather(g, index),
     None,
 )

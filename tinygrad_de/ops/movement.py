@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinygrad_de.backends import Array, device_of, move
-from tinygrad_de.ops.primitive import Shape, Spec, define, like_first
+from tinygrad_de.ops.primitive import Shape, Spec, define, define_write, like_first
+
+LARGE = 1 << 14
+"""From this many elements on, copying a tensor to change a part of it takes longer than avoiding the copy."""
 
 
 def _to_shape(x: Spec, shape: Shape, **_: Any) -> Spec:
@@ -47,6 +50,21 @@ def slice_key(starts: Shape, steps: Shape, counts: Shape) -> tuple[slice, ...]:
     return tuple(key)
 
 
+def _slice(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
+    part = x[slice_key(starts, steps, shape)]
+    # A view would let a small part see the whole, which could then not be written in place.
+    return part.copy(order="K") if x.size >= LARGE and part.size * 16 <= x.size else part
+
+
+def _update(xp: Any, x: Array, part: Array, starts: Shape, steps: Shape) -> None:
+    x[slice_key(starts, steps, part.shape)] = part
+
+
+def zeros_like(m: Any, g: Array, shape: Shape) -> Array:
+    """For rules: zeros of a shape, with the dtype and device of `g`."""
+    return m.broadcast(m.literal(value=0, dtype=g.dtype, device=device_of(g)), shape=shape)
+
+
 def _embed(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
     result = xp.zeros_like(x, shape=shape)
     result[slice_key(starts, steps, x.shape)] = x
@@ -57,7 +75,7 @@ def _embed(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Arra
 SLICE = define(
     "slice",
     "movement",
-    lambda xp, x, starts, steps, shape: x[slice_key(starts, steps, shape)],
+    _slice,
     _to_shape,
     lambda m, g, y, x, starts, steps, shape: m.embed(g, starts=starts, steps=steps, shape=x.shape),
 )
@@ -67,6 +85,14 @@ EMBED = define(
     _embed,
     _to_shape,
     lambda m, g, y, x, starts, steps, shape: m.slice(g, starts=starts, steps=steps, shape=x.shape),
+)
+# update: x, with `part` in the place of x[starts + i * steps].
+UPDATE = define_write(
+    "update",
+    "movement",
+    _update,
+    lambda m, g, y, x, part, **place: m.update(g, zeros_like(m, g, part.shape), **place),
+    lambda m, g, y, x, part, **place: m.slice(g, shape=part.shape, **place),
 )
 
 

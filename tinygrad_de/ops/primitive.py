@@ -18,6 +18,10 @@ class Spec(NamedTuple):
     dtype: DType
 
 
+class Block(bytearray):
+    """The memory of exactly one array. Being no array itself, it makes that array the `base` of all its views."""
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Primitive:
     """An operation that the engine runs, traces and differentiates.
@@ -43,6 +47,8 @@ class Primitive:
     joint_rule: Rule | None = None
     ufunc: Callable[..., Any] | None = None
     """The NumPy function that equals `kernel`, if there is one: calling it directly saves a Python frame."""
+    overwrite: Callable[..., Any] | None = None
+    """Of a primitive that changes part of its first input, the kernel that does so in that input's own memory."""
 
     def __repr__(self) -> str:
         return self.name
@@ -63,6 +69,19 @@ def define(
     """Declare a built-in primitive."""
     PRIMITIVES[name] = Primitive(name, family, kernel, infer, rules, joint_rule)
     return PRIMITIVES[name]
+
+
+def define_write(name: str, family: str, overwrite: Callable[..., None], *rules: Rule | None) -> Primitive:
+    """Declare a primitive whose result is a copy of its first input, after `overwrite(xp, copy, ...)`."""
+
+    def kernel(xp: Any, x: Any, *others: Any, **attributes: Any) -> Any:
+        result = x.copy(order="C")
+        overwrite(xp, result, *others, **attributes)
+        return result
+
+    primitive = define(name, family, kernel, like_first, *rules)
+    primitive.overwrite = overwrite
+    return primitive
 
 
 def like_first(x: Spec, *_: Spec, **__: Any) -> Spec:

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinygrad_de.arrays.views import stand_alone
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor, as_tensor, read, write
 from tinygrad_de.native import native
@@ -69,7 +68,7 @@ class Optimizer:
                     "Leave it in the one whose options it should follow"
                 )
         options = checked_options(name, self.defaults, {key: group[key] for key in group if key != "params"})
-        members = list(map(stand_alone, params))
+        members = list(params)
         self.param_groups.append(Group(members, options.pop("lr"), options, self.layout, self.retune))
 
     def parameters(self) -> list[Tensor]:
@@ -134,7 +133,7 @@ class Optimizer:
             group.configure(options)
             for state, loaded in zip(group.states, states):
                 for name, tensor in loaded.items():
-                    state[name]._become(tensor._value, None)
+                    write(state[name], read(tensor))
 
     def rearranged(self, saved: Mapping[str, Any], sources: list[list[int]]) -> dict[str, Any]:
         """A `state_dict` from parameters in another order: `sources[group][index]` is the index that each had then."""

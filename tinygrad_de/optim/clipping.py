@@ -48,8 +48,8 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
         norm = sqrt(total) if norm_type == 2 else total ** (1 / norm_type)
         norm = norm if unit is None else norm * unit
     factor = minimum(max_norm / (norm + 1e-6), 1)
-    for tensor, grad in pairs:
-        tensor.grad = grad * factor.astype(grad.dtype).to(grad.device)
+    for _, grad in pairs:
+        grad.assign(grad * factor.astype(grad.dtype).to(grad.device))
     return norm.astype(pairs[0][1].dtype)
 
 
@@ -62,5 +62,5 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     >>> w.grad.tolist()
     [-1.0, 0.5]
     """
-    for tensor, grad in _with_gradients("clip_grad_value_", parameters, "clip_value", clip_value):
-        tensor.grad = clip(grad, -clip_value, clip_value)
+    for _, grad in _with_gradients("clip_grad_value_", parameters, "clip_value", clip_value):
+        grad.assign(clip(grad, -clip_value, clip_value))

@@ -15,7 +15,6 @@ from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.jitting.values import Opaque
 from tinygrad_de.optim.base import Optimizer, Params, check_keys, check_kind, saved_tensor
 from tinygrad_de.optim.groups import checked_number
 from tinygrad_de.optim.line_search import Trial, strong_wolfe
@@ -24,12 +23,10 @@ from tinygrad_de.programs.trees import tree_map
 _LEAST_CURVATURE = 1e-10  # A pair with less would make the inverse Hessian indefinite or huge.
 
 
-class _History(Opaque):
+class _History:
     """Pairs of a move and the change of gradient that it caused, oldest first. The last pair is still open: it holds
-    the gradient from before the move. A jitted closure can reach the optimizer, and must not be traced anew for these.
+    the gradient from before the move.
     """
-
-    __wrapped__ = None
 
     def __init__(self) -> None:
         self.pairs: list[tuple[Tensor, Tensor]] = []

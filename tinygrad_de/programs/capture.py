@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tinygrad_de.engine.dispatch import apply
-from tinygrad_de.engine.graph import Leaf
-from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.tensor import Tensor, read, snapshot, wrap, write
-from tinygrad_de.engine.tracing import Symbol, TraceError
+from tinygrad_de.engine.graph import Leaf, ancestors
+from tinygrad_de.engine.modes import current_mode, using
+from tinygrad_de.engine.shared import RANDOM_STATE, SHARED_STATE
+from tinygrad_de.engine.tensor import Tensor, node_of, read, snapshot, wrap, write
+from tinygrad_de.engine.tracing import Symbol, Trace, TraceError
 from tinygrad_de.ops import DType, Shape, Spec
 from tinygrad_de.ops.movement import PICK
 from tinygrad_de.programs.leaves import Layout, assignable, split, untracked
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import apply_step, replay, tracing
+from tinygrad_de.writes.storing import store
+from tinygrad_de.writes.ties import sources_of
+
+if TYPE_CHECKING:
+    from tinygrad_de.watching.watcher import Watcher
 
 
 class Blank(NamedTuple):
@@ -40,6 +47,7 @@ class Captured:
         closure: The present value of each of `cells`, which the function read from outside. Gradients reach them.
         tracked: For each result, whether it required a gradient.
         absent: Leaves that were found to have no gradient, and `cleared` those whose gradient was removed.
+        watcher: What the user's code did to Python's own state, if it was watched.
     """
 
     program: Program
@@ -50,11 +58,36 @@ class Captured:
     written: list[Any]
     absent: list[Leaf]
     cleared: list[Leaf]
+    trace: Trace
+    watcher: Watcher | None = None
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Run the program and `store` in this block, so that no other thread draws or accumulates in between."""
+        if current_mode().trace is not None or not shares_state(self.written, self.cells):
+            yield
+            return
+        with SHARED_STATE:
+            self.closure[:] = map(snapshot, self.cells)
+            yield
+
+    def undo_python_state(self) -> bool:
+        """If a second run would find Python's state changed, put that back and say so. Plain logs do not count."""
+        from tinygrad_de.watching.session import leaves_a_mark
+
+        if self.watcher is None or not leaves_a_mark(self.watcher):
+            return False
+        self.watcher.restore()
+        return True
 
     def store(self, values: Sequence[Tensor]) -> None:
         """Make the changes to the outside that the function would have made."""
         for cell, value in zip(self.written, values, strict=True):
-            write(cell, read(value))
+            if isinstance(cell, Tensor) and sources_of(cell):
+                with using(recording=False):
+                    store(cell, untracked(value), self.trace.purpose)
+            else:
+                write(cell, read(value))
         for leaf in self.cleared:
             write(leaf, None)
 
@@ -64,20 +97,22 @@ class Captured:
         return self.layout.fill(snapshot(y) if tracked else untracked(y) for y, tracked in zip(outputs, self.tracked))
 
 
-def capture(purpose: str, function: Callable[..., Any], arguments: Sequence[Blank]) -> Captured:
-    """Trace `function(*arguments)`, and change nothing. `purpose` names the transform in errors."""
+def shares_state(written: Sequence[Any], cells: Sequence[Any]) -> bool:
+    """Whether a program that reads `cells` adds to a gradient or advances the random numbers."""
+    read_ids = set(map(id, cells))
+    return any(id(cell) in read_ids and (type(cell) is Leaf or cell is RANDOM_STATE) for cell in written)
+
+
+def trace_call(purpose: str, function: Callable[..., Any], arguments: Sequence[Blank]) -> Captured:
+    """Trace `function(*arguments)`, and change no tensor. `purpose` names the transform in errors."""
     # Being older than the trace, these leaves stand for the graph outside it.
     outside = [Leaf(Spec(x.shape, x.dtype), tracked=True) if x.tracked else None for x in arguments]
     with tracing(purpose) as trace:
         inputs = [trace.placeholder(x, x.device) for x in arguments]
         results, layout = split(function(*map(assignable, map(wrap, inputs, outside))))
-        results = [y.detach() if y._node is not None and y._node.released else y for y in results]
+        results = [y.detach() if y._node is not None and y._node.released else snapshot(y) for y in results]
         outputs = [read(y) for y in results]
-    if any(id(leaf) in trace.writes for leaf in outside):
-        raise TraceError(
-            f"backward: the graph begins outside {purpose}, at an argument that requires a gradient. "
-            "Call .detach() on that argument, or call backward on the result outside"
-        )
+    _check(trace, outside, results)
     absent = [cell for cell, symbol in trace.reads.values() if symbol is None]
     for leaf in absent:
         read(leaf)  # An enclosing trace depends on their absence too.
@@ -99,13 +134,57 @@ def capture(purpose: str, function: Callable[..., Any], arguments: Sequence[Blan
         [cell for cell, _ in writes],
         absent,
         [cell for cell, symbol in trace.writes.values() if symbol is None],
+        trace,
     )
 
 
+def _check(trace: Trace, arguments: Sequence[Leaf | None], results: Sequence[Tensor]) -> None:
+    """Refuse what no program can repeat."""
+    purpose = trace.purpose
+    if any(id(leaf) in trace.writes for leaf in arguments):
+        raise TraceError(
+            f"backward: the graph begins outside {purpose}, at an argument that requires a gradient. "
+            "Call .detach() on that argument, or call backward on the result outside"
+        )
+    for key, (_, _, refusal) in trace.fixed.items():
+        if key in trace.writes:
+            raise refusal
+    hooked = {node for node in trace.hooked if node.hooks and not node.released}
+    if hooked and not hooked.isdisjoint(ancestors((y._node for y in results), trace.start)):
+        raise TraceError(
+            f"register_hook, retain_grad: the tensor is made inside {purpose}, and a backward pass from outside would "
+            "not meet it. Call backward inside, or return the tensor's .detach()"
+        )
+    for cell, _ in trace.writes.values():
+        sources = sources_of(cell) if isinstance(cell, Tensor) else ()
+        if any(id(source) in trace.reads or id(source) in trace.writes for _, source in sources):
+            raise TraceError(
+                f"{purpose}: the function writes to a view, such as x[0], and also uses the tensor that it was taken "
+                "from. Take the view inside the function"
+            )
+
+
+def capture(purpose: str, function: Callable[..., Any], arguments: Sequence[Blank]) -> Captured:
+    """`trace_call` for users' code, which is refused if it takes values from a source that no trace can follow."""
+    from tinygrad_de.watching.session import run_watched, watcher_around
+
+    watcher = watcher_around(purpose, function)
+    captured = trace_call(purpose, lambda *values: run_watched(watcher, function, values, {}), arguments)
+    captured.watcher = watcher
+    for x, node in captured.trace.nodes.values():
+        before = node_of(x)
+        if node is not before and not (type(node) is Leaf is type(before) and node.tracked == before.tracked):
+            raise TraceError(
+                f"a tensor from outside {purpose} cannot join or leave a graph inside it. Change a .copy() of it, "
+                "store values without their gradient with .assign(), and set requires_grad back before returning"
+            )
+    return captured
+
+
 def capture_rule(purpose: str, function: Callable[..., Any], arguments: Sequence[Blank]) -> Captured:
-    """As `capture`, with gradients on: the step that holds the program decides whether any are recorded."""
+    """`trace_call` with gradients on: the step that holds the program decides whether any are recorded."""
     with using(recording=True):
-        return capture(purpose, function, arguments)
+        return trace_call(purpose, function, arguments)
 
 
 def on_one_device(

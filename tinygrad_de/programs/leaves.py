@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_de.engine.dispatch import SCALARS, apply, promote, scalar
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
-from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap
+from tinygrad_de.engine.tensor import Tensor, as_tensor, node_of, read, wrap
 from tinygrad_de.engine.tracing import StandIn
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import IDENTITY
@@ -85,8 +85,10 @@ def untracked(x: Tensor) -> Tensor:
 
 def assignable(x: Tensor) -> Tensor:
     """`x` for a user's function, which may assign to its items: another Tensor, and no leaf. It adds no step."""
-    value = read(x)
-    return wrap(value, x._node and Node(IDENTITY, (x._node,), (value,), value, {}, current_mode().scope))
+    value, node = read(x), node_of(x)
+    if node is None or not node.tracked:
+        return wrap(value)
+    return wrap(value, Node(IDENTITY, (node,), (value,), value, {}, current_mode().scope))
 
 
 def zeros(like: Any, shape: Shape | None = None) -> Tensor:

@@ -15,14 +15,16 @@ import numpy as np
 
 from tinygrad_de.arrays import random
 from tinygrad_de.arrays.arguments import as_count
+from tinygrad_de.arrays.gradients import gradient_cell
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.nn import Module
 from tinygrad_de.optim import Optimizer
+from tinygrad_de.programs.journal import Journal
 from tinygrad_de.training.history import new_figure, save_figure
 from tinygrad_de.training.loading import Data, DataLoader
-from tinygrad_de.training.passes import Pass, remember, restore, state_of, training_pass
+from tinygrad_de.training.passes import Pass, state_of, training_pass
 from tinygrad_de.training.tasks import Loss, Task, in_mode
 
 if TYPE_CHECKING:
@@ -34,15 +36,12 @@ _SAMPLE = 256
 @contextmanager
 def _trial(model: Module) -> Iterator[None]:
     """Run in training mode, then put back the weights, buffers, gradients and random state."""
-    tensors = [*state_of(model), random.STATE]
-    values, grads = remember(tensors), [weight.grad for weight in model.parameters()]
+    journal = Journal([*state_of(model), *filter(None, map(gradient_cell, model.parameters())), random.STATE])
     try:
         with in_mode(model, training=True), using(recording=True):
             yield
     finally:
-        restore(tensors, values)
-        for weight, grad in zip(model.parameters(), grads):
-            weight.grad = grad
+        journal.restore()
 
 
 class RangeTest(NamedTuple):

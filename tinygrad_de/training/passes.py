@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tinygrad_de.engine.modes import no_grad
-from tinygrad_de.engine.tensor import Tensor, wrap
+from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.jitting import jit
 from tinygrad_de.nn import Module
 from tinygrad_de.optim import LBFGS, Optimizer, clip_grad_norm_
@@ -34,17 +34,6 @@ def state_of(model: Module, optimizer: Optimizer | None = None) -> list[Tensor]:
     groups = [] if optimizer is None else optimizer.param_groups
     own = [tensor for group in groups for state in group.states for tensor in state.values()]
     return [*model.parameters(), *model.buffers(), *own, *(tensor for group in groups for tensor in group.params)]
-
-
-def remember(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The present values. Sharing them would be safe, but the next compiled step would then copy each, more slowly."""
-    values = [tensor._value for tensor in tensors]
-    return [wrap(value.copy() if type(value) is np.ndarray else value) for value in values]
-
-
-def restore(tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
-    for tensor, value in zip(tensors, values, strict=True):
-        tensor.assign(value)
 
 
 def has_finite_weights(model: Module) -> bool:

@@ -8,10 +8,11 @@ import os
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.optim import LBFGS
 from tinygrad_de.optim.swa_utils import AveragedModel
+from tinygrad_de.programs.journal import Journal
 from tinygrad_de.training.data import to_array
 from tinygrad_de.training.experiments import Experiment
 from tinygrad_de.training.history import VALIDATION, History
-from tinygrad_de.training.passes import Pass, has_finite_weights, remember, restore, state_of
+from tinygrad_de.training.passes import Pass, has_finite_weights, state_of
 from tinygrad_de.training.prefetching import foreign_random_state, set_foreign_random_state
 
 DIVERGENCE_FACTOR = 1000
@@ -42,12 +43,12 @@ class Run:
 
     def _begin(self) -> None:
         self.state = state_of(self.task.model, self.optimizer) + (state_of(self.average) if self.average else [])
-        self.latest = remember(self.state)
+        self.latest = Journal(self.state, copied=True)
         self.good, self.lowest_loss = {self.history.epochs: self.latest}, math.inf
 
     def record(self, numbers: dict[str, float]) -> None:
         """Take note of a completed epoch."""
-        history, before, self.latest = self.history, self.latest, remember(self.state)
+        history, before, self.latest = self.history, self.latest, Journal(self.state, copied=True)
         best = history[VALIDATION + "loss"][history.best_epoch - 1] if history.best_epoch else math.inf
         for name, value in numbers.items():
             history[name].append(value)
@@ -55,7 +56,10 @@ class Run:
             # An epoch's loss says nothing of its last update, so its first weights stay candidates too.
             self.good, self.lowest_loss = {history.epochs: self.latest, history.epochs - 1: before}, numbers["loss"]
         if numbers.get(VALIDATION + "loss", math.inf) < best:
-            history.best_epoch, self.best = history.epochs, remember(self.weights) if self.patience else []
+            history.best_epoch, self.best = (
+                history.epochs,
+                [x.detach().copy() for x in self.weights] if self.patience else [],
+            )
 
     def out_of_patience(self) -> bool:
         return self.patience is not None and self.history.epochs - self.history.best_epoch >= self.patience
@@ -70,12 +74,12 @@ class Run:
     def recover(self, symptom: str) -> str:
         """Go back to the better of the good states, the optimizer's included, and return advice."""
         losses = dict.fromkeys(self.good, 0.0)
-        for epoch, values in self.good.items() if len(self.good) > 1 else ():
-            restore(self.state, values)
+        for epoch, journal in self.good.items() if len(self.good) > 1 else ():
+            journal.restore()
             loss = Pass(self.task, compiled=False).measure()["loss"]
             losses[epoch] = math.inf if math.isnan(loss) else loss
         epoch = min(losses, key=losses.__getitem__)
-        restore(self.state, self.good[epoch])
+        self.good[epoch].restore()
         if isinstance(self.optimizer, LBFGS):
             self.optimizer.history.pairs = []
         return (
@@ -89,8 +93,8 @@ class Run:
         """Give the model its best weights, if training was stopped by validation, and say which it has."""
         if self.history.stopped == "finished" and self.history.epochs < epochs:
             self.history.stopped = "patience"
-        if self.best:
-            restore(self.weights, self.best)
+        for weight, best in zip(self.weights, self.best):
+            weight.assign(best)
         if self.best or self.history.stopped != "finished":
             self._save_returned_weights()
         if not self.best:

@@ -1,6 +1,5 @@
 """Functions that take a function and give another. They follow JAX, and nest with each other and with `td.jit`."""
 
-from tinygrad_de.transforms import loop_rules as loop_rules  # Importing it completes the loop primitive.
 from tinygrad_de.transforms.call import checkpoint
 from tinygrad_de.transforms.control import cond, while_loop
 from tinygrad_de.transforms.custom import custom_vjp, primitive

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
+from tinygrad_de.cpython import resumed
 from tinygrad_de.engine.dispatch import apply, pick
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.ops import Primitive, Spec
@@ -62,7 +63,7 @@ def _named(name: str) -> Primitive:
             raise captured_error(name)
         outputs = _unpack(output, count)
         grads = [grad] if count == 1 else [grad[i] if i in grad else zeros(y) for i, y in enumerate(outputs)]
-        return [*[None] * count, *rule.rule(grads, outputs, inputs[count:])]
+        return [*[None] * count, *resumed(rule.rule, grads, outputs, inputs[count:])]
 
     return Primitive(name, "attach", _kernel, _infer, joint_rule=gradient)
 

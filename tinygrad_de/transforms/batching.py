@@ -10,7 +10,7 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops.elementwise import IDENTITY
-from tinygrad_de.ops.indexing import GATHER
+from tinygrad_de.ops.indexing import GATHER, PUT
 from tinygrad_de.ops.movement import BROADCAST, IOTA, PICK, RESHAPE
 from tinygrad_de.programs.leaves import move_axis
 from tinygrad_de.programs.program import Program
@@ -81,7 +81,15 @@ def _contraction(batch: Batch) -> Tensor:
     return batch.apply(batch.inputs, labels=with_new_label(batch.step.attributes["labels"], [*batch.flags, True]))
 
 
+def _put(batch: Batch) -> Tensor:
+    x, values, positions = batch.all_batched()
+    starts = apply(IOTA, size=batch.size, dtype=positions.dtype, device=positions.device) * batch.step.size
+    return batch.apply([x, values, positions + _reshape(starts, (batch.size, *[1] * (positions.ndim - 1)))])
+
+
 def _indexing(batch: Batch) -> Tensor:
+    if batch.step.op is PUT:
+        return _put(batch)
     step, (x, index), size = batch.step, batch.inputs, batch.size
     rank = len(step.inputs[1].shape)
     if not batch.flags[1]:  # With shared indices, the batch is one more trailing axis.

@@ -95,6 +95,7 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
         if not current_mode().recording:
             return f(*args, **kwargs)
         captured = capture("td.checkpoint", lambda: f(*args, **kwargs), ())
-        return captured.finish(on_one_device(captured.program, captured.closure, _call))
+        with captured.turn():
+            return captured.finish(on_one_device(captured.program, captured.closure, _call))
 
     return recomputed

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tinygrad_de.arrays.arguments import fits
-from tinygrad_de.engine.autodiff import ON_TENSORS, unbroadcast
 from tinygrad_de.engine.dtypes import as_dtype
 from tinygrad_de.engine.modes import current_mode, using
+from tinygrad_de.engine.sweep import ON_TENSORS, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.ops import Shape

@@ -10,7 +10,7 @@ from tinygrad_de.engine.autodiff import fresh_variable, gradients
 from tinygrad_de.engine.dispatch import SCALARS, scalar
 from tinygrad_de.engine.graph import Leaf, ancestors, next_order
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.tensor import Tensor, snapshot
+from tinygrad_de.engine.tensor import Tensor, node_of, snapshot
 from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
 
 Argnums: TypeAlias = int | Sequence[int]
@@ -55,7 +55,7 @@ class Linearization:
     def _reaches_outside(self, tensors: Sequence[Tensor]) -> bool:
         if not current_mode().recording:
             return False
-        own, roots = {x._node for x in self.variables}, [y._node for y in tensors]
+        own, roots = {x._node for x in self.variables}, list(map(node_of, tensors))
         for node in roots + [parent for child in ancestors(roots, self.start) for parent in child.parents]:
             if node and node.tracked and node not in own and (node.order < self.start or type(node) is Leaf):
                 return True

@@ -10,10 +10,10 @@ from tinygrad_de.engine.dispatch import apply, pick
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol
+from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.contraction import CONTRACT
 from tinygrad_de.ops.elementwise import ADD, IDENTITY, NEGATIVE, SUBTRACT
 from tinygrad_de.ops.indexing import SCATTER
-from tinygrad_de.ops.loop import LOOP
 from tinygrad_de.ops.movement import BROADCAST, CONCATENATE, PICK, RESHAPE, TRANSPOSE, WINDOWS
 from tinygrad_de.ops.reduction import SUM
 from tinygrad_de.programs.capture import dependents
@@ -193,7 +193,7 @@ class _Splitter:
         self.keep_inside([update])
         return len(self.state) - 1
 
-    def run_loop(self, carry: Sequence[Tensor], wanted: Sequence[Symbol], reverse: bool) -> list[Tensor]:
+    def run_loop(self, op: Primitive, carry: Sequence[Tensor], wanted: Sequence[Symbol], reverse: bool) -> list[Tensor]:
         """Run the recurrence, note the `wanted` values, and return the final carry."""
         steps, carried = sorted(self.inside, key=lambda step: step.order), len(self.state)
         if not steps and not carried:
@@ -213,14 +213,15 @@ class _Splitter:
         if current_mode().trace is None or len({x.device for x in body.inputs + steps}) > 1:
             results = unroll(inputs, wanted, body, **attributes)
         else:
-            loop = apply(LOOP, *inputs, body=_standalone(body), **attributes)
+            loop = apply(op, *inputs, body=_standalone(body), **attributes)
             positions = {symbol: position for position, symbol in enumerate(self.state + steps, carried)}
             results = [pick(loop, position) for position in [*range(carried), *map(positions.__getitem__, wanted)]]
         self.known.update(zip(wanted, results[carried:]))
         return results[:carried]
 
 
-def build_loop(
+def split_loop(
+    op: Primitive,
     body: Program,
     carry: Sequence[Tensor],
     sequences: Sequence[Tensor],
@@ -229,8 +230,9 @@ def build_loop(
     reverse: bool,
     summed: int = 0,
 ) -> list[Tensor]:
-    """Run `body` on `length` rows, at least one. It takes a carry, a row of each sequence and the constants.
+    """Run `body` on `length` rows, at least one, by the loop primitive `op`.
 
+    The body takes a carry, a row of each sequence and the constants.
     Its first outputs are the next carry, and the result has the final one in their place. Its last `summed` outputs
     come back summed over the rows, and those in between stacked.
     """
@@ -244,7 +246,7 @@ def build_loop(
     running = {y: splitter.accumulate(y) for y in totals if not splitter.fits_after(splitter.plan_sum(y)[1])}
     plans = {y: splitter.plan_sum(y) for y in totals if y not in running}
     targets = [*stacked, *[x for _, needs in plans.values() for x in needs]]
-    finals = splitter.run_loop(carry, splitter.after(targets)[0], reverse)
+    finals = splitter.run_loop(op, carry, splitter.after(targets)[0], reverse)
     splitter.evaluate(targets)
     sums = [finals[running[y]] if y in running else splitter.run_sum(plans[y][0]) for y in totals]
     return [*finals[: len(carry)], *map(splitter.stacked, stacked), *sums]

@@ -1,8 +1,9 @@
-"""The loop primitive's kernel, derivative and batch rule. Both rules give new loops, which have rules in turn."""
+"""The primitive behind `scan`. Its derivative and its batch rule give new loops, which have rules in turn."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad_de.backends import Array
@@ -12,14 +13,14 @@ from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops.elementwise import TRANSCENDENTAL
-from tinygrad_de.ops.loop import LOOP
 from tinygrad_de.ops.movement import PICK
+from tinygrad_de.ops.primitive import Spec, define
 from tinygrad_de.programs.capture import Blank, blank, capture_rule, passes_gradients
 from tinygrad_de.programs.leaves import move_axis, zeros
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import replay
 from tinygrad_de.transforms.batching import RULES, Batch, repeated, replay_batched
-from tinygrad_de.transforms.loop import build_loop, reached, unroll
+from tinygrad_de.transforms.loop import reached, split_loop, unroll
 
 
 def _kernel(xp: Any, *arrays: Array, body: Program, carried: int, **attributes: Any) -> tuple[Array, ...]:
@@ -29,6 +30,12 @@ def _kernel(xp: Any, *arrays: Array, body: Program, carried: int, **attributes: 
     stacked = iter(results[carried:])
     # A step with several results is stacked only through its picks.
     return (*[y._value for y in results[:carried]], *[xp.empty(0) if x.parts else next(stacked)._value for x in values])
+
+
+def _infer(*inputs: Spec, body: Program, carried: int, scanned: int, length: int, reverse: bool) -> list[Spec]:
+    each_step = body.inputs[:carried] + body.steps
+    finals = [Spec(x.shape, x.dtype) for x in inputs[:carried]]
+    return finals + [Spec((length, *symbol.shape), symbol.dtype) for symbol in each_step]
 
 
 def _worth_saving(step: Symbol) -> bool:
@@ -113,4 +120,10 @@ def _batch(batch: Batch) -> dict[int, tuple[Tensor, bool]]:
     return dict(enumerate(zip(results[:carried], flags))) | dict(zip(picked, stacked))
 
 
-LOOP.kernel, LOOP.joint_rule, RULES["loop"] = _kernel, _gradient, _batch
+# Inputs: `carried` starting values, `scanned` sequences of `length` rows, then constants. `body` takes one value of
+# each, in that order, and returns the next carried values. Rows run last to first if `reverse`.
+# Results: the final carried values, then every value in the body, stacked by row: the carried values as they enter a
+# row, then each of `body.steps`. Compiled code stores only the results that are picked.
+LOOP = define("loop", "loop", _kernel, _infer, joint_rule=_gradient)
+RULES["loop"] = _batch
+build_loop: Callable[..., list[Tensor]] = functools.partial(split_loop, LOOP)

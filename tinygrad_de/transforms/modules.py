@@ -7,7 +7,8 @@ from typing import Any
 
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, snapshot
+from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, snapshot
+from tinygrad_de.programs.journal import substituted
 from tinygrad_de.programs.leaves import zeros
 from tinygrad_de.programs.trees import tree_map
 from tinygrad_de.transforms.vectorizing import vmap
@@ -16,7 +17,7 @@ from tinygrad_de.transforms.vectorizing import vmap
 def functional_call(module: Any, parameters: Mapping[str, TensorLike], /, *args: Any, **kwargs: Any) -> Any:
     """`module(*args, **kwargs)` with other tensors in place of the named parameters, so that they can be arguments.
 
-    They stand in for the duration of the call, so no other thread may use the module meanwhile.
+    Eagerly they stand in for the duration of the call, so no other thread may use the module meanwhile.
 
     >>> import tinygrad_de as td
     >>> layer = td.nn.Linear(2, 1)
@@ -29,15 +30,9 @@ def functional_call(module: Any, parameters: Mapping[str, TensorLike], /, *args:
             raise KeyError(f"functional_call: the module has no parameter {name!r}. It has {', '.join(own)}")
         if x.shape != own[name].shape:
             raise ValueError(f"functional_call: {name} has shape {own[name].shape}, got shape {x.shape}")
-    swaps = [(own[name], (read(x), x._node), (own[name]._value, own[name]._node)) for name, x in given.items()]
-    try:
-        for parameter, during, _ in swaps:
-            parameter._value, parameter._node = during
+    with substituted([(own[name], x) for name, x in given.items()]):
         # A module may return a parameter itself, which is about to change back.
         return tree_map(lambda y: snapshot(y) if isinstance(y, Tensor) else y, module(*args, **kwargs))
-    finally:
-        for parameter, _, before in swaps:
-            parameter._value, parameter._node = before
 
 
 def per_sample_gradients(module: Any, loss: Callable[..., Tensor], inputs: Any, *targets: Any) -> dict[str, Tensor]:

@@ -16,7 +16,8 @@ from tinygrad_de.programs.capture import Captured, blank, capture, on_one_device
 from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
 from tinygrad_de.programs.program import Program
 from tinygrad_de.transforms.attaching import attach, refusing
-from tinygrad_de.transforms.loop import build_loop, each_row, reached
+from tinygrad_de.transforms.loop import each_row, reached
+from tinygrad_de.transforms.loop_rules import build_loop
 
 _UPDATED_PARAMETER = refusing(
     "scan: under a transform, gradients cannot reach a parameter that the body itself assigns to. "
@@ -58,8 +59,12 @@ class _Scan:
         return [snapshot(operand(x)) for x in following], [operand(y) for y in outputs]
 
     def run_row(self, row: Sequence[Tensor]) -> None:
-        self.carry, outputs = self.call(*self.carry, *row)
+        self.carry, outputs = self.call(*self.carry, *map(assignable, row))
         self.runs.append([apply(RESHAPE, y, shape=(1, *y.shape)) for y in outputs])
+
+    def run_rows(self, length: int) -> None:
+        for row in each_row(self.sequences, length, self.reverse):
+            self.run_row(row)
 
     def run_traced(self, length: int) -> None:
         while True:
@@ -68,6 +73,8 @@ class _Scan:
             if length == 0:
                 self.runs.append([zeros(y, (0, *y.shape)) for y in captured.program.outputs[len(self.carry) :]])
                 return
+            if captured.undo_python_state():
+                return self.run_rows(length)
             if self._repeats(captured):
                 return self._run_loop(captured, length)
             self.run_row([x[-1 if self.reverse else 0] for x in self.sequences])
@@ -146,7 +153,8 @@ def scan(
     """Run `carry, y = f(carry, x)` for each row x of `xs`, and return the last carry and the stacked outputs.
 
     Each of them may be None, or a nested list, tuple or dict. Eagerly this is a Python loop. Under `jit` or `vmap`,
-    `f` is traced once, whatever the length, and it may draw random numbers and update parameters.
+    `f` is traced once, whatever the length, and it may draw random numbers and update parameters. If it also
+    changes Python values, such as a counter, it is traced for each row.
 
     Args:
         length: The number of rows, needed if `xs` holds no array.
@@ -159,8 +167,7 @@ def scan(
     call = _Scan(f, init, xs, bool(reverse))
     length = _length(call.sequences, length)
     if current_mode().trace is None and length:
-        for row in each_row(call.sequences, length, reverse):
-            call.run_row(row)
+        call.run_rows(length)
     else:
         call.run_traced(length)
     return call.result()

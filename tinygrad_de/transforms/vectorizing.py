@@ -13,6 +13,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
+from tinygrad_de.ops import DType
 from tinygrad_de.ops.movement import IOTA
 from tinygrad_de.programs.capture import Captured, blank, capture
 from tinygrad_de.programs.leaves import ARRAYS, NUMERIC, Layout, move_axis, operand
@@ -21,6 +22,7 @@ from tinygrad_de.programs.replay import replay
 from tinygrad_de.programs.trees import flatten, unflatten
 from tinygrad_de.transforms.batching import repeated, replay_batched
 from tinygrad_de.transforms.derivatives import named_like
+from tinygrad_de.transforms.loop_rules import build_loop
 
 _AXIS = (int, np.integer, NoneType)
 
@@ -63,7 +65,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             return f(*positional, **keywords)
 
         captured = capture("td.vmap", example, [blank(x, skip=1) for x in inputs.values()])
-        return _run(captured, list(inputs.values()), sizes[0], out_axes)
+        with captured.turn():
+            return _run(captured, list(inputs.values()), sizes[0], out_axes)
 
     return mapped
 
@@ -89,11 +92,8 @@ def _run(captured: Captured, examples: list[Tensor], size: int, out_axes: Any) -
     with using(recording=mode.recording and (mode.trace is not None or any(captured.tracked))):
         final_state = None
         if source is not None and target is not None:
-            # Every example advances the state by the same amount, so each can start where a loop would have it.
-            state = inputs[source]
-            advance = _first_example(program, inputs, flags, target) - state if size else state - state
-            inputs[source] = state + advance * apply(IOTA, size=size, dtype=state.dtype, device=state.device)
-            flags[source], final_state = True, state + advance * size
+            final_state, inputs[source] = _random_states(program, inputs, len(examples), source, target)
+            flags[source] = True
         outputs, batched = replay_batched(program, inputs, flags, size)
         if target is not None and final_state is not None:
             outputs[target], batched[target] = final_state, False
@@ -116,10 +116,31 @@ def _random_state_among(cells: Sequence[Any], start: int) -> int | None:
     return next((position for position, cell in enumerate(cells, start) if cell is random.STATE), None)
 
 
-def _first_example(program: Program, inputs: Sequence[Tensor], flags: Sequence[bool], position: int) -> Tensor:
-    part = Program.between(program.inputs, [program.outputs[position]])
+def _random_states(
+    program: Program, inputs: Sequence[Tensor], mapped: int, source: int, target: int
+) -> tuple[Tensor, Tensor]:
+    """The random state after a loop over the examples, and at the start of each. `mapped` inputs have rows."""
+    part, state, size = Program.between(program.inputs, [program.outputs[target]]), inputs[source], len(inputs[0])
     with using(recording=False):
-        return replay(part, [x[0] if flag else x for x, flag in zip(inputs, flags)])[0]
+        if size and _draws_vary(part, state.dtype):
+            symbols, shared = list(part.inputs), [*inputs[mapped:source], *inputs[source + 1 :]]
+            start = symbols.pop(source)
+            body = Program([start, *symbols], part.steps, [*part.outputs, start])
+            final, starts = build_loop(body, [state], inputs[:mapped], shared, size, reverse=False)
+            return final, starts
+        after = replay(part, [*[x[0] for x in inputs[:mapped]], *inputs[mapped:]])[0] if size else state
+    advance = after - state
+    return state + advance * size, state + advance * apply(IOTA, size=size, dtype=state.dtype, device=state.device)
+
+
+def _draws_vary(program: Program, dtype: DType) -> bool:
+    """Whether the random state passes through `cond` or `while_loop`, so that examples may draw unequal amounts."""
+    for step in program.steps:
+        if step.op.name in ("cond", "while_loop") and any(part.dtype == dtype for part in step.parts):
+            return True
+        if any(_draws_vary(x, dtype) for x in step.attributes.values() if isinstance(x, Program)):
+            return True
+    return False
 
 
 def _describe(cell: Any) -> str:

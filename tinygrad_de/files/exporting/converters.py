@@ -139,6 +139,19 @@ def _embed(g: Graph, step: Step, x: str, starts: Sizes, steps: Shape, shape: Siz
     return x if equal(counts, shape) else g("Pad", x, g.sizes(before + after))
 
 
+def _update(g: Graph, step: Step, x: str, part: str, starts: Sizes, steps: Shape) -> str:
+    counts, positions, stride = step.inputs[1].shape, g.size(0), 1
+    for axis in reversed(range(len(counts))):
+        offsets = g("Mul", g.arange(counts[axis], starts[axis], steps[axis]), g.size(stride))
+        positions = g("Add", positions, g.reshape(offsets, [counts[axis], *[1] * (len(counts) - axis - 1)]))
+        stride = stride * step.shape[axis]
+    return _put(g, step, x, part, positions)
+
+
+def _put(g: Graph, step: Step, x: str, values: str, positions: str) -> str:
+    return g.reshape(g("ScatterElements", *[g.reshape(name, [-1]) for name in (x, positions, values)]), step.shape)
+
+
 def _window_positions(g: Graph, count: Size, size: Size, stride: int, dilation: int) -> str:
     return g("Add", g.reshape(g.arange(count, step=stride), [count, 1]), g.arange(size, step=dilation))
 
@@ -239,6 +252,9 @@ CONVERTERS: dict[str, Converter] = {
     "concatenate": lambda g, step, *inputs, axis: g("Concat", *inputs, axis=axis),
     "slice": _slice,
     "embed": _widening(_embed),
+    "update": _update,
+    "put": _put,
+    "revalue": lambda g, step, old, new: new,
     "windows": _windows,
     "overlap_add": _widening(_overlap_add),
     "gather": lambda g, step, x, index: g("Gather", x, index),

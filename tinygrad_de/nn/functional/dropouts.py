@@ -1,10 +1,9 @@
 """Dropout, of single units or of whole channels."""
 
-import math
 from collections.abc import Callable
 
 from tinygrad_de.arrays import random
-from tinygrad_de.arrays.creation import asarray, iota
+from tinygrad_de.arrays.creation import asarray
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
@@ -17,11 +16,11 @@ __all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
 
 
 @native(exact=True)
-def _factors(state: Tensor, keep: float, shape: Shape, dtype: DType, device: str) -> tuple[Tensor, Tensor]:
+def _factors(key: Tensor, keep: float, shape: Shape, dtype: DType, device: str) -> Tensor:
     """0 or 1 / keep. Multiplying by these is faster than `where`, whose branches a CPU cannot predict."""
-    state, bits = random._advance(state, iota(math.prod(shape), device, random.UINT32).reshape(shape))
+    bits = random.hashed(key, shape, device)
     threshold = asarray(promote(keep, floating=True)[0] * 2.0**24, random.UINT32, device=device)
-    return state, ((bits >> 8) < threshold).astype(dtype) / keep
+    return ((bits >> 8) < threshold).astype(dtype) / keep
 
 
 def _drop(operation: str, x: TensorLike, p: float, training: bool, shared_axes: int) -> Tensor:
@@ -33,9 +32,7 @@ def _drop(operation: str, x: TensorLike, p: float, training: bool, shared_axes: 
     shape = x.shape[: x.ndim - shared_axes] + (1,) * shared_axes
     if p == 1:
         return where(False, x, 0)
-    state, factors = _factors(random.STATE, 1 - p, shape, x.dtype, x.device)
-    random.STATE.assign(state)
-    return x * factors
+    return x * _factors(random.next_key(), 1 - p, shape, x.dtype, x.device)
 
 
 @composite

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from tinygrad_de.arrays.arguments import as_count, fits, replaced
 from tinygrad_de.arrays.elementwise import ceil, clip, exp, floor, log, log1p, maximum, where
 from tinygrad_de.arrays.reductions import mean
-from tinygrad_de.engine.dispatch import apply, binary, scalar
+from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
+from tinygrad_de.engine.shortcuts import binary
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_PASSES, MANY_STEPS, native
 from tinygrad_de.nn.functional.activations import softplus_pair

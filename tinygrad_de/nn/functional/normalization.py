@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,25 +11,18 @@ import numpy as np
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.elementwise import maximum, sqrt
 from tinygrad_de.arrays.linalg import norm
+from tinygrad_de.cpython import resumed
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
+from tinygrad_de.nn.joined import ALONE, joined, unchanged
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.reduction import SUM
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
-
-
-def _unchanged(mean: Tensor) -> Tensor:
-    return mean
-
-
-_ALONE = _unchanged, 1
-JOINED: ContextVar[tuple[Callable[[Tensor], Tensor], float]] = ContextVar("joined", default=_ALONE)
-"""While processes share a batch: how to turn a mean over this share into one over the whole, and its size in shares."""
 
 
 def _mean_square(x: Tensor, axes: Shape) -> Tensor:
@@ -94,7 +86,7 @@ def _batch_norm(
             raise ValueError("batch_norm: outside training it needs running_mean and running_var. Pass training=True")
         scale = 1 / sqrt(variance + eps)
         return _affine(x - mean, scale if weight is None else scale * weight, bias), []
-    join, shares = JOINED.get()
+    join, shares = resumed(joined)
     count = round(x.size // max(x.shape[1], 1) * shares)
     if count < 2:
         raise ValueError(
@@ -141,7 +133,7 @@ def batch_norm(
     Training also moves the running statistics, if given, by `momentum` towards the mean and the unbiased variance.
     """
     (x,) = floats(x)
-    statistics, compute = [running_mean, running_var], _batch_norm_alone if JOINED.get() == _ALONE else _batch_norm
+    statistics, compute = [running_mean, running_var], _batch_norm_alone if resumed(joined) is ALONE else _batch_norm
     y, updates = compute(x, statistics, weight, bias, training, momentum, eps)
     for running, update in zip([running for running in statistics if isinstance(running, Tensor)], updates):
         running.assign(update)
@@ -164,7 +156,7 @@ def layer_norm(
     """
     (x,) = floats(x)
     shape, axes = _last_axes("layer_norm", x, normalized_shape)
-    centred, drift, scale, _, _ = _standardize(x, _unchanged, axes, eps)
+    centred, drift, scale, _, _ = _standardize(x, unchanged, axes, eps)
     return _affine((centred - drift) * scale, *_aligned("layer_norm", shape, 0, weight=weight, bias=bias))
 
 

@@ -20,7 +20,7 @@ from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Primitive, Spec
 from tinygrad_de.ops.contraction import CONTRACT
 from tinygrad_de.ops.indexing import CHECK_RANGE, GATHER, SCATTER
-from tinygrad_de.programs.capture import capture, on_one_device, run_on_arrays
+from tinygrad_de.programs.capture import on_one_device, run_on_arrays, trace_call
 from tinygrad_de.programs.leaves import zeros
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import apply_step, replay
@@ -108,7 +108,7 @@ def _kernel(xp: Any, active: Array, *arrays: Array, branch: Program, program: Pr
 def _gradient(
     grad: dict[int, Tensor], output: Tensor, inputs: list[Tensor], needed: Sequence[bool], branch: Program, program: Any
 ) -> list[Tensor | None]:
-    backward = capture("td.cond", lambda: vjp_program(branch, needed[1:], inputs[1:], grad), ())
+    backward = trace_call("td.cond", lambda: vjp_program(branch, needed[1:], inputs[1:], grad), ())
     if backward.written:
         raise NotImplementedError("cond: a derivative rule in a branch changes an outside tensor. Return it instead")
     return [None, *backward.finish(guarded(inputs[0], backward.program, backward.closure))]

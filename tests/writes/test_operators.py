@@ -50,8 +50,6 @@ def test_a_gradient_can_be_edited_where_it_lies():
     p.grad *= 2
     p.grad[1:] += 1
     assert p.grad.tolist() == [0, 3, 3]
-    with pytest.raises(ValueError, match="no view"):
-        p.grad[1:][0] = 0
 
 
 def test_filling_a_buffer_carries_gradients(run):
@@ -62,18 +60,6 @@ def test_filling_a_buffer_carries_gradients(run):
         return out.sum()
 
     assert run(td.grad(fill))(td.ones(2)).tolist() == [4, 1]
-
-
-@pytest.mark.parametrize(
-    "view", [lambda x: x[0], lambda x: x.T, lambda x: x.reshape(4), lambda x: x[:][0], lambda x: td.split(x, 2)[0]]
-)
-def test_a_write_that_numpy_would_pass_through_a_view_is_refused(view):
-    x = td.zeros((2, 2))
-    with pytest.raises(ValueError, match=r"x\[0, 1\] = 5, or take a .copy\(\)"):
-        view(x)[0] = 5
-    own = view(x).copy()
-    own[0] = 5
-    assert own.any() and not x.any()
 
 
 def test_a_reshaped_temporary_can_be_written():
@@ -89,39 +75,6 @@ def test_no_function_hands_back_its_input_to_be_changed_by_accident():
     assert not any(result is x for result in results)
 
 
-@pytest.mark.parametrize("view", [lambda w: w[0], lambda w: w.T, lambda w: w.detach(), lambda w: w.data])
-def test_an_operator_on_a_named_part_is_refused_rather_than_lost(view, run):
-    w = td.zeros((2, 2), requires_grad=True)
-
-    def update():
-        part = view(w)
-        part += 1
-
-    with pytest.raises(ValueError, match=r"no view.*y = y \+ z"):
-        run(update)()
-    assert not w.any()
-
-
-@pytest.mark.parametrize(
-    "alias", [lambda m: m.bias.detach(), lambda m: m.bias.data[:], lambda m: m.state_dict()["bias"]]
-)
-def test_a_write_meant_for_a_parameter_is_refused_with_the_fix(alias):
-    layer = td.nn.Linear(2, 2)
-    with pytest.raises(ValueError, match="no_grad"):
-        alias(layer)[0] = 0
-    with pytest.raises(ValueError, match="no_grad"):
-        td.nn.init.zeros_(alias(layer))
-
-
-def test_the_state_dict_is_edited_through_keep_vars():
-    layer = td.nn.Linear(2, 2)
-    with pytest.raises(ValueError, match="keep_vars"):
-        layer.state_dict()["bias"] *= 0
-    with td.no_grad():
-        layer.state_dict(keep_vars=True)["bias"] *= 0
-    assert layer.bias.tolist() == [0, 0]
-
-
 def test_data_updates_a_parameter_as_in_pytorch(run):
     p = td.Tensor([1.0, 2.0], requires_grad=True)
 
@@ -134,20 +87,10 @@ def test_data_updates_a_parameter_as_in_pytorch(run):
     assert (p.tolist(), p.requires_grad) == ([0.5, 1], True)
     with pytest.raises(ValueError, match=r"shape \(3,\)"):
         p.data = np.ones(3)
-    with pytest.raises(ValueError, match="detach"):
-        (p * 2).data = p
 
 
-def test_writes_that_are_plainly_meant_for_the_copy_go_through():
-    w = td.Tensor([1.0, 2.0], requires_grad=True)
-    output = w * 2
-    target, total, start = output.detach(), output[0], w.detach()
-    target[0] = 0
-    total += output[1]
-    start.requires_grad = True
-    start.grad = 1
-    td.optim.SGD([start], lr=1).step()
-    holder = td.nn.Module()
+def test_loading_a_buffer_that_is_a_view_leaves_its_source_alone():
+    w, holder = td.Tensor([1.0, 2.0], requires_grad=True), td.nn.Module()
     holder.anchor = w.detach()
     holder.load_state_dict({"anchor": [5, 6]})
-    assert [x.tolist() for x in (target, total, start, holder.anchor, w)] == [[0, 4], 6, [0, 1], [5, 6], [1, 2]]
+    assert (holder.anchor.tolist(), w.tolist()) == ([5, 6], [1, 2])

@@ -1,0 +1,216 @@
+"""All that depends on how CPython works inside: reference counts, frames and bytecode.
+
+Counts are tested here on import, and bytecode by `watching.can_watch`. Where a test fails, arrays are copied before
+each write, and jitted functions run eagerly.
+"""
+
+import contextlib
+import ctypes
+import dis
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, TypeAlias, TypeVar
+
+R = TypeVar("R")
+
+
+class _Cell:
+    __slots__ = ("_value",)
+    _value: object
+
+
+def _count_references(cell: Any) -> int:
+    # The value is never put in a variable: a debugger that reads `f_locals` would then hold it once more.
+    return sys.getrefcount(cell._value)
+
+
+def _count_of_unshared() -> int:
+    """The count of a value that only its cell holds. If counts cannot be trusted, one that no value has."""
+    cell = _Cell()
+    cell._value = []
+    alone = _count_references(cell)
+    holders: list[object] = [cell._value]
+    return alone if _count_references(cell) == alone + len(holders) else -sys.maxsize
+
+
+UNSHARED = _count_of_unshared()
+count_references = sys.getrefcount
+"""Of an array that only its cell and one variable hold, this gives `UNSHARED + 1`, or more under a debugger."""
+
+
+def extra_references(cell: Any) -> int:
+    """How many references to `cell._value` there are besides the cell's own."""
+    return _count_references(cell) - UNSHARED
+
+
+def holders_of(objects: Iterable[Any]) -> list[Any]:
+    """All objects that refer to one of these. It searches the whole heap."""
+    return gc.get_referrers(*objects)
+
+
+def reachable(objects: Iterable[Any], stop: Callable[[Any], bool]) -> Iterator[Any]:
+    """The objects and all that they hold, but for classes, modules and globals, and for what a `stop` object holds."""
+    seen, waiting = set(), list(objects)
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or issubclass(type(value), type | ModuleType):
+            continue
+        seen.add(id(value))
+        yield value
+        if type(value) is FunctionType and not stop(value):
+            waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__]
+        elif not stop(value):
+            waiting += gc.get_referents(value)
+
+
+def cached_results(function: Any) -> list[Any]:
+    """What a function under `functools.cache` or `lru_cache` may return without running. Some keys come along."""
+    held = [x for x in gc.get_referents(function) if x is not vars(function) and x is not function.__wrapped__]
+    if function.cache_parameters()["maxsize"] is None:
+        return [result for table in held if type(table) is dict for result in table.values()]
+    return held[1 : 1 + 3 * function.cache_info().currsize][1::3]  # After its type: each entry's key, result and type.
+
+
+class Uninterrupted:
+    """`native[arrays]` is `call(arrays)`. Ctrl-C arrives after a call but not after a subscript, so this way the
+    stores that follow native code cannot be skipped."""
+
+    __slots__ = ("__getitem__",)
+    __getitem__: Callable[[Any], int]
+
+
+def is_immutable_class(kind: type) -> bool:
+    """Whether a class is written in C, so that its attributes cannot change."""
+    is_heap_type, is_immutable = kind.__flags__ & 1 << 9, kind.__flags__ & 1 << 8
+    return bool(is_immutable or not is_heap_type)
+
+
+def variables_of(frame: FrameType) -> Any:
+    """A frame's variables, for a trace function."""
+    variables = frame.f_locals
+    if sys.version_info < (3, 13) and frame.f_code.co_freevars:
+        # Or they would be written back when the trace function returns, undoing other threads' changes to closures.
+        _locals_to_fast()(frame, 0)
+    return variables
+
+
+@functools.cache
+def _locals_to_fast() -> Callable[[FrameType, int], None]:
+    return ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(("PyFrame_LocalsToFast", ctypes.pythonapi))
+
+
+@contextlib.contextmanager
+def tracing_frames(function: Callable[..., Any] | None) -> Iterator[None]:
+    """Make `function` this thread's trace function for a block."""
+    previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instructions unless some frame has asked first.
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+class Pausable:
+    """Base of the objects whose trace functions `paused` may switch off."""
+
+
+_PAUSED: ContextVar[Any] = ContextVar("paused", default=None)
+
+
+def paused(function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
+    """Call a function at full speed, where only `resumed` code needs watching. From Python 3.12 that saves nothing."""
+    active = sys.gettrace()
+    if sys.version_info >= (3, 12) or not isinstance(getattr(active, "__self__", None), Pausable):
+        return function(*args, **kwargs)
+    return _switched(None, active, function, args, kwargs)
+
+
+def resumed(function: Callable[..., R], *args: Any) -> R:
+    """Call users' code from inside `paused`."""
+    waiting = _PAUSED.get()
+    return function(*args) if waiting is None else _switched(waiting, None, function, args, {})
+
+
+def _switched(active: Any, waiting: Any, function: Callable[..., R], args: Any, kwargs: Any) -> R:
+    previous, token = sys.gettrace(), _PAUSED.set(waiting)
+    sys.settrace(active)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.settrace(previous)
+        _PAUSED.reset(token)
+
+
+Action: TypeAlias = tuple[str, Any]
+"""The name of a method of `watching.frames.Follower`, and its argument."""
+
+_NO_EFFECT = {
+    "CACHE", "COPY_FREE_VARS", "DELETE_FAST", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_FORWARD",
+    "KW_NAMES", "MAKE_CELL", "NOP", "NOT_TAKEN", "PRECALL", "RESUME",
+}  # fmt: skip
+_WITH_NAME = {
+    "LOAD_DEREF": "load_cell", "LOAD_NAME": "load_name", "LOAD_CONST": "push", "LOAD_SMALL_INT": "push",
+    "STORE_ATTR": "store_attribute", "DELETE_ATTR": "delete_attribute", "STORE_GLOBAL": "store_global",
+    "DELETE_GLOBAL": "delete_global", "STORE_DEREF": "store_cell", "STORE_NAME": "store_name", "COPY": "copy",
+    "SWAP": "swap", "BINARY_SUBSCR": "load_item", "STORE_SUBSCR": "store_item", "DELETE_SUBSCR": "delete_item",
+    "IMPORT_NAME": "import_module", "BUILD_STRING": "join", "PUSH_NULL": "push_null", "MATCH_CLASS": "reflect",
+    "LOAD_CLASSDEREF": "load_cell", "COMPARE_OP": "compare",
+}  # fmt: skip
+_WITH_ONE_RESULT = (
+    "BINARY_SLICE", "BUILD_", "CALL_INTRINSIC_1", "CONTAINS_OP", "GET_ITER", "LIST_TO_TUPLE", "MAKE_FUNCTION",
+    "TO_BOOL", "UNARY_",
+)  # fmt: skip
+
+
+@functools.lru_cache(maxsize=4096)
+def actions_of(code: CodeType) -> dict[int, list[Action]]:
+    """By offset, what each instruction does to the stack. Those that are not known here count as using all of it."""
+    actions, start = {}, None
+    for instruction in dis.get_instructions(code):
+        start = instruction.offset if start is None else start  # A long instruction is reported at its first prefix.
+        if instruction.opname != "EXTENDED_ARG":
+            actions[start], start = _actions(instruction), None
+    return actions
+
+
+def _actions(instruction: dis.Instruction) -> list[Action]:
+    name, value, number = instruction.opname, instruction.argval, instruction.arg or 0
+    null: list[Action] = [("push_null", None)]
+    if name in _NO_EFFECT:
+        return []
+    if name in _WITH_NAME:
+        return [(_WITH_NAME[name], value)]
+    if name.startswith(("LOAD_FAST", "STORE_FAST")):  # From Python 3.13, one instruction may do two of these.
+        verbs = [word for word in name.split("_") if word in ("LOAD", "STORE")]
+        variables = value if type(value) is tuple else (value,)
+        return [("load_local", x) if verb == "LOAD" else ("drop", 1) for verb, x in zip(verbs, variables)]
+    if name == "LOAD_GLOBAL":
+        actions = [("load_global", value), *(null if number & 1 else [])]
+        return actions if sys.version_info >= (3, 13) else actions[::-1]  # The empty slot has changed sides.
+    if name in ("LOAD_ATTR", "LOAD_METHOD"):
+        for_call = dis.stack_effect(instruction.opcode, number) == 1
+        return [("load_attribute", value), *(null if for_call else [])]
+    if name == "LOAD_SUPER_ATTR":
+        return [("call_super", None), ("load_attribute", value), *(null if number & 1 else [])]
+    if name == "IMPORT_FROM":
+        return [("copy", 1), ("load_attribute", value)]
+    if name in ("CALL", "CALL_KW"):
+        return [("drop", 1), ("call", number)] if name == "CALL_KW" else [("call", number)]
+    if name == "BINARY_OP":
+        return [("load_item", None) if instruction.argrepr == "[]" else ("operate", instruction.argrepr)]
+    if name == "FORMAT_SIMPLE" or (name == "FORMAT_VALUE" and not number):
+        return [("join", 1)]
+    if name in ("POP_TOP", "RETURN_VALUE") or (name.startswith("POP_JUMP") and name.endswith("NONE")):
+        return [("drop", 1)]
+    if name == "IS_OP":
+        return [("drop", 2), ("compute", 0)]
+    if name.startswith(("POP_JUMP", "LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "DICT_")):
+        return [("compute", 1), ("drop", 1)]
+    if name.startswith(_WITH_ONE_RESULT):
+        return [("compute", 1 - dis.stack_effect(instruction.opcode, instruction.arg))]
+    return [("use_all", None)]

@@ -1,0 +1,179 @@
+"""Short cuts for floats on the CPU while nothing traces or observes. Each gives what the plain path does."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Sequence
+from heapq import heappop, heappush
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from tinygrad_de.backends.cpu import quiet_context
+from tinygrad_de.engine.dispatch import apply_elementwise
+from tinygrad_de.engine.dtypes import FLOAT32
+from tinygrad_de.engine.graph import LEAF, Node
+from tinygrad_de.engine.in_place import gradients_in_place, suits_in_place
+from tinygrad_de.engine.modes import current_mode, using
+from tinygrad_de.engine.sweep import Namespace, Pending, Swept, input_gradients, needed_inputs, unbroadcast
+from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
+from tinygrad_de.ops import Primitive
+from tinygrad_de.ops.elementwise import INTEGER_ONLY
+from tinygrad_de.ops.indexing import GATHER, PUT
+from tinygrad_de.ops.movement import PICK, SLICE, TRANSFER, UPDATE, slice_key
+
+_NO_ATTRIBUTES: dict[str, Any] = {}
+_NUMBERS = (float, int)
+_LARGEST_NUMBER = 1e38  # Beyond this, making a float32 of a number could warn of overflow.
+_new = object.__new__
+
+
+def unary(op: Primitive) -> Callable[[TensorLike], Tensor]:
+    """`apply_elementwise` for a primitive with one input."""
+    kernel, differentiable = op.ufunc or functools.partial(op.kernel, np), bool(op.rules)
+
+    def function(x: Any) -> Tensor:
+        mode = current_mode()
+        if not (mode.plain and isinstance(x, Tensor)):
+            return apply_elementwise(op, x)
+        value, parent = x._value, x._node
+        if type(value) is not ndarray or (value.dtype is not FLOAT32 and value.dtype.kind != "f"):
+            return apply_elementwise(op, x)
+        output = quiet_context().run(kernel, value)
+        result = _new(Tensor)
+        result._value = output = output if type(output) is ndarray else np.asarray(output)
+        result._node = result._origin = result._history = None
+        if parent is not None and parent.tracked and mode.recording and differentiable:
+            result._node = Node(op, (parent,), (value,), output, _NO_ATTRIBUTES, mode.scope)
+        return result
+
+    return functools.partial(apply_elementwise, op) if op in INTEGER_ONLY else function
+
+
+def binary(op: Primitive) -> Callable[[TensorLike, TensorLike], Tensor]:
+    """As `unary`, for two inputs of which one may be a Python number."""
+    kernel, differentiable = op.ufunc or functools.partial(op.kernel, np), bool(op.rules)
+
+    def function(a: Any, b: Any) -> Tensor:
+        mode = current_mode()
+        x, left = (a._value, a._node) if isinstance(a, Tensor) else (a, None)
+        y, right = (b._value, b._node) if isinstance(b, Tensor) else (b, None)
+        if x is a or y is b:
+            if type(y) in _NUMBERS and x is not a and x.dtype.kind == "f" and abs(y) < _LARGEST_NUMBER:
+                y = np.array(y, x.dtype)
+            elif type(x) in _NUMBERS and y is not b and y.dtype.kind == "f" and abs(x) < _LARGEST_NUMBER:
+                x = np.array(x, y.dtype)
+            else:
+                return apply_elementwise(op, a, b)
+        if not (mode.plain and type(x) is ndarray is type(y)):
+            return apply_elementwise(op, a, b)
+        dtype = x.dtype
+        if dtype is not y.dtype or (dtype is not FLOAT32 and dtype.kind != "f"):
+            return apply_elementwise(op, a, b)
+        try:
+            output = quiet_context().run(kernel, x, y)
+        except ValueError:
+            return apply_elementwise(op, a, b)  # It explains the shapes.
+        result = _new(Tensor)
+        result._value = output = output if type(output) is ndarray else np.asarray(output)
+        result._node = result._origin = result._history = None
+        tracked = (left is not None and left.tracked) or (right is not None and right.tracked)
+        if tracked and mode.recording and differentiable:
+            result._node = Node(op, (left, right), (x, y), output, _NO_ATTRIBUTES, mode.scope)
+        return result
+
+    return (lambda a, b: apply_elementwise(op, a, b)) if op in INTEGER_ONLY else function
+
+
+_ON_ARRAYS = Namespace(lambda op: op.ufunc or functools.partial(op.kernel, np))
+# `chain` differs from a plain product only where that gives NaN, and a NaN in a result calls the short cut off.
+vars(_ON_ARRAYS)["chain"] = np.multiply
+_NOT_BY_RULES = frozenset({GATHER, PICK, PUT, TRANSFER, UPDATE})
+
+
+def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | None, ends: Container[Node]) -> Any:
+    """`sweep` on bare arrays, in a quiet context. It gives None if it meets a hook, another device or a NaN."""
+    pending = Pending()
+    totals, queue = pending.totals, pending.queue
+    swept: Swept = {}, []
+    found, passed = swept
+    owned: set[Node] = set()  # Their totals have gone nowhere else.
+    for seed in seeds:
+        pending.add(*seed)
+    while queue:
+        node = heappop(queue)[1]
+        op = node.op
+        if node.hooks:
+            return None
+        if op is LEAF or node in ends:
+            found[node] = totals[node]
+            if op is LEAF:
+                continue
+        passed.append(node)
+        if not op.rules or node.released or op in _NOT_BY_RULES:
+            if op is TRANSFER:
+                return None
+            _pass_on_tensors(node, pending, owned, needed_inputs(node, wanted))
+            continue
+        grad, values, attributes, position = totals.pop(node), node.values, node.attributes, -1
+        for parent in node.parents:
+            position += 1
+            if parent is None or not parent.tracked or (wanted is not None and parent not in wanted):
+                continue
+            rule = op.rules[position]
+            if rule is None:
+                continue
+            # Unpacking arguments costs as much as a tiny op, so the common cases spell them out.
+            if op is SLICE and parent in totals and grad.ndim:
+                if parent not in owned:
+                    totals[parent] = np.array(totals[parent])
+                    owned.add(parent)
+                totals[parent][slice_key(attributes["starts"], attributes["steps"], grad.shape)] += grad
+                continue
+            if attributes or len(values) > 2:
+                piece = rule(_ON_ARRAYS, grad, node.output, *values, **attributes)
+            elif len(values) == 2:
+                piece = rule(_ON_ARRAYS, grad, node.output, values[0], values[1])
+            else:
+                piece = rule(_ON_ARRAYS, grad, node.output, values[0])
+            if piece.shape != values[position].shape:
+                piece = unbroadcast(_ON_ARRAYS, piece, values[position].shape)
+            if parent in totals:
+                totals[parent] = totals[parent] + piece
+            else:
+                totals[parent] = piece
+                heappush(queue, (-parent.order, parent))
+    for grad in found.values():
+        flat = grad.ravel("K")
+        squares = flat.dot(flat)
+        if squares != squares:
+            return None
+    return swept
+
+
+def _pass_on_tensors(node: Node, pending: Pending, owned: set[Node], needed: list[bool]) -> None:
+    """Take one node as the plain sweep does."""
+    totals, source = pending.totals, node.parents[0]
+    if node.op is PICK and source is not None and needed[0]:
+        pending.add(source, {node.attributes["index"]: totals.pop(node)})
+        return
+    grad = _as_tensors(totals.pop(node))
+    with using(recording=False):
+        if source is not None and suits_in_place(node, needed):
+            boxed = {}
+            if node.op is GATHER and source in totals:
+                boxed[source], totals[source] = _as_tensors(totals[source]), None
+            pieces = gradients_in_place(node, grad, boxed, needed)
+            owned.add(source)
+        else:
+            pieces = input_gradients(node, grad, needed) if any(needed) else ()
+    for parent, piece, is_needed in zip(node.parents, pieces, needed):
+        if parent is not None and piece is not None and is_needed:
+            pending.add(parent, piece._value)
+
+
+def _as_tensors(grad: Any) -> Any:
+    if type(grad) is dict:
+        return {index: _as_tensors(part) for index, part in grad.items()}
+    return wrap(np.asarray(grad))
