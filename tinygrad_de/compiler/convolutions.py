@@ -19,7 +19,7 @@ _MOST_WASTE = 1.7
 _FEWEST_CHANNELS = 16
 _FEWEST_TILES = 16
 _MOST_CACHED = 1800
-_FEWEST_PRODUCTS = 10_000_000
+_FEWEST_PRODUCTS = 30_000_000  # Less would not repay the planning of three times as many kernels.
 # The labels of Winograd's products.
 _BATCH, _UNIT, _FIELD, _TILES, _POINTS = 0, 1, 2, (3, 4), (5, 6)
 

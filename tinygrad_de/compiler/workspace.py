@@ -136,7 +136,7 @@ class Workspace(ABC):
         piece, shape = scattered.pieces[0], scattered.shape
         box, size = piece.box or (), math.prod(piece.value.shape)
         boxed = len(scattered.pieces) == 1 and piece.origin.op is EMBED and all(span.step == 1 for span in box)
-        if not boxed or size < LARGE or device != "cpu" or piece.value.shape != tuple(map(len, box)):
+        if not boxed or size < 8 * LARGE or device != "cpu" or piece.value.shape != tuple(map(len, box)):
             return scattered.store(self.timeline, device, order)
         zero = Expression("literal", piece.value.expression.dtype, (), 0)
         whole = new_view(Value(shape, zero), device, order or scattered.order)
