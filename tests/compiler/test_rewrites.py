@@ -5,8 +5,9 @@ import pytest
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
-from tests.compiler.programs import plan_of, run_natively, trace
-from tinygrad_de.compiler import convolutions, workspace
+from tests.compiler.programs import assert_matches_eager, plan_of, random_network, run_natively, trace
+from tinygrad_de.compiler import blocking, convolutions, workspace
+from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.engine.modes import observing
 from tinygrad_de.nn.functional import attention
 
@@ -27,7 +28,7 @@ def assert_matches_numpy(function, arrays, tolerance=2e-5):
         expected = with_gradients(function)(*[x.astype(float) for x in arrays])
     for found, wanted in zip(run_natively(with_gradients(function), arrays), expected, strict=True):
         np.testing.assert_allclose(found, wanted.numpy(), rtol=0, atol=tolerance * np.abs(wanted.numpy()).max())
-    return {step.op.name for step in convolutions.prepare(trace(with_gradients(function), arrays)[0])[0].steps}
+    return {step.op.name for step in prepare(trace(with_gradients(function), arrays)[0])[0].steps}
 
 
 def normal(random, *shape, scale=1):
@@ -91,9 +92,51 @@ def test_attention_in_blocks_equals_attention_written_out(length, keys, mask_sha
             np.testing.assert_allclose(found, wanted.numpy(), atol=1e-12)
 
 
-def test_long_attention_keeps_no_matrix_of_scores():
-    step = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True))
-    assert plan_of(step, [np.zeros((1, 4, 8192, 32), np.float32)] * 3)[0].arena_sizes["cpu"] < 150e6  # Those are 1 GB.
+def by_hand(query, key, value):
+    steps = td.arange(query.shape[-2])
+    return F.softmax(td.where(steps <= steps[:, None], query @ key.swapaxes(-1, -2) * 0.2, -np.inf)) @ value
+
+
+@pytest.mark.parametrize("function", [by_hand, lambda *x: F.scaled_dot_product_attention(*x, is_causal=True)])
+def test_long_attention_keeps_no_matrix_of_scores(function):
+    plan = plan_of(with_gradients(function), [np.zeros((1, 4, 8192, 32), np.float32)] * 3)[0]
+    assert plan.arena_sizes["cpu"] < 150e6  # The scores are 1 GB.
+
+
+def distances(a, b):
+    return ((a[:, :, None] - b[:, None]) ** 2).sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_blocked"),
+    [
+        (by_hand, True),
+        (lambda a, b, c: td.exp(-distances(a, b)) @ c, True),
+        (lambda a, b, c: distances(a, b).sum(1)[..., None] * c / 99 + distances(a, b).mean(), True),
+        (lambda a, b, c: (a @ b.swapaxes(1, 2)).max(2)[..., None] * c, False),
+        (lambda a, b, c: F.softmax(a @ b.swapaxes(1, 2), 1) @ c, True),
+        (lambda a, b, c: F.softmax(F.softmax(a[0] @ b[0].T, 0), 1) @ c, False),
+        (lambda a, b, c: (a[0] @ b[0].T + (a[0] @ b[0].T).T) @ c, False),
+        (lambda a, b, c: td.cumsum(a @ b.swapaxes(1, 2), 1) @ c / 50, False),
+    ],
+)
+def test_huge_intermediates_go_in_blocks_unless_the_blocks_would_mix(function, is_blocked, monkeypatch):
+    monkeypatch.setattr(blocking, "HUGE", 2000)
+    monkeypatch.setattr(blocking, "_BLOCK", 1500)
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=(2, 50, 3)) for _ in range(3)]
+    assert_matches_numpy(function, arrays, 1e-12)
+    steps = prepare(trace(with_gradients(function), arrays)[0])[0].steps
+    assert all(step.shape.count(50) < 2 for step in steps) == is_blocked
+
+
+@pytest.mark.parametrize("seed", range(200, 215))
+def test_random_networks_match_eager_when_every_array_counts_as_large(seed, monkeypatch):
+    for module, name, size in ((blocking, "HUGE", 40), (blocking, "_BLOCK", 40), (workspace, "LARGE", 8)):
+        monkeypatch.setattr(module, name, size)
+    monkeypatch.setattr(blocking, "_GROWTH", 2)
+    monkeypatch.setattr(blocking, "_MOST_BLOCKS", 3)
+    assert_matches_eager(*random_network(seed))
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, td.jit])

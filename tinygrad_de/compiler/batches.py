@@ -11,7 +11,7 @@ from tinygrad_de.programs.program import Program
 Axis = tuple[Symbol, int]
 
 
-def _links(step: Symbol) -> Iterator[tuple[Axis, Axis]]:
+def links(step: Symbol) -> Iterator[tuple[Axis, Axis]]:
     """Pairs of an input's axis and the result's axis that the step carries through unmixed."""
     name, attributes, rank = step.op.name, step.attributes, len(step.shape)
     for position, x in enumerate(step.inputs):
@@ -36,15 +36,14 @@ def _links(step: Symbol) -> Iterator[tuple[Axis, Axis]]:
                 yield (x, axis), (step, target)
 
 
-def batch_axes(program: Program, start: Symbol) -> dict[Symbol, int] | None:
-    """Where the first axis of `start` lies in each symbol that has it. None if some step mixes its rows."""
-    links = {step: list(_links(step)) for step in program.steps}
+def spread(pairs: list[tuple[Axis, Axis]], start: Symbol, axis: int) -> dict[Symbol, int] | None:
+    """The axis of each symbol that is linked to this one. None if some symbol has two."""
     neighbours = defaultdict(list)
-    for source, target in (pair for pairs in links.values() for pair in pairs):
+    for source, target in pairs:
         neighbours[source].append(target)
         neighbours[target].append(source)
     axes: dict[Symbol, int] = {}
-    waiting = [(start, 0)]
+    waiting = [(start, axis)]
     while waiting:
         symbol, axis = waiting.pop()
         if symbol not in axes:
@@ -52,7 +51,16 @@ def batch_axes(program: Program, start: Symbol) -> dict[Symbol, int] | None:
             waiting.extend(neighbours[symbol, axis])
         elif axes[symbol] != axis:
             return None
-    for step, pairs in links.items():
+    return axes
+
+
+def batch_axes(program: Program, start: Symbol) -> dict[Symbol, int] | None:
+    """Where the first axis of `start` lies in each symbol that has it. None if some step mixes its rows."""
+    by_step = {step: list(links(step)) for step in program.steps}
+    axes = spread([pair for pairs in by_step.values() for pair in pairs], start, 0)
+    if axes is None:
+        return None
+    for step, pairs in by_step.items():
         carried = [source for source, target in pairs if target == (step, axes.get(step))]
         if step.op.family in ("check", "host", "loop", "transfer") or (step in axes and not _can_resize(step, carried)):
             return None

@@ -6,14 +6,12 @@ import math
 
 from tinygrad_de.compiler.mixing import MIX, Factors, transposed
 from tinygrad_de.compiler.rewriting import Rewriter
-from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.winograd import FROM_TILES, OF_DATA, OF_TAPS, SPAN, TAPS, TILE
 from tinygrad_de.engine.dtypes import FLOAT32
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT
 from tinygrad_de.ops.movement import OVERLAP_ADD, RESHAPE, SLICE, TRANSPOSE, WINDOWS
-from tinygrad_de.programs.program import Program
 
 _MOST_WASTE = 1.7
 _FEWEST_CHANNELS = 16
@@ -22,15 +20,6 @@ _MOST_CACHED = 1800
 _FEWEST_PRODUCTS = 30_000_000  # Less would not repay the planning of three times as many kernels.
 # The labels of Winograd's products.
 _BATCH, _UNIT, _FIELD, _TILES, _POINTS = 0, 1, 2, (3, 4), (5, 6)
-
-
-def prepare(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
-    """Simplify a program, and rewrite it for the CPU. Also returns the step that each new one was made from."""
-    program, originals = simplify(program)
-    for op, rule in ((OVERLAP_ADD, gathered), (WINDOWS, by_winograd)):
-        if any(step.op is op for step in program.steps):
-            program = Rewriter(program, originals).apply(rule)
-    return program, originals
 
 
 def gathered(new: Rewriter, step: Symbol) -> Symbol | None:

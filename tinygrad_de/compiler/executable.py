@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tinygrad_de.backends import Array, get_backend
-from tinygrad_de.compiler.convolutions import prepare
 from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import Launch
+from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.engine.tracing import Symbol

@@ -1,4 +1,4 @@
-"""Program-to-program rewrites for the CPU, between tidying and lowering. They match primitives, never layers."""
+"""What rewrites share: making the steps of a new program from those of an old one."""
 
 from __future__ import annotations
 
@@ -23,25 +23,36 @@ class Rewriter:
     Attributes:
         new: For each symbol of the old program so far, the one that takes its place.
         uses: How often the old program uses each symbol.
+        step: The old step that is being rewritten.
     """
 
+    step: Symbol
+
     def __init__(self, program: Program, originals: dict[Symbol, Symbol]) -> None:
-        self.new = {x: x for x in program.inputs}
+        self.program, self.originals, self.new = program, originals, {x: x for x in program.inputs}
         self.uses = Counter([*[x for step in program.steps for x in step.inputs], *program.outputs])
-        self._program, self._originals = program, originals
 
     def apply(self, rule: Rule) -> Program:
-        program = self._program
-        for step in program.steps:
-            self._step = step
-            self.new[step] = rule(self, step) or self._like_step([self.new[x] for x in step.inputs])
-        keep = [self.new[step] for step in program.steps if can_fail(step)]
-        return Program.between(program.inputs, [self.new[y] for y in program.outputs], keep)
+        for step in self.program.steps:
+            self.step = step
+            if made := rule(self, step):
+                self.new[step] = made
+            else:
+                self.keep(step)
+        return self.result()
+
+    def keep(self, step: Symbol) -> None:
+        self.step = step
+        self.new[step] = self._like_step([self.new[x] for x in step.inputs])
+
+    def result(self) -> Program:
+        checks = [self.new[step] for step in self.program.steps if can_fail(step)]
+        return Program.between(self.program.inputs, [self.new[y] for y in self.program.outputs], checks)
 
     def _like_step(self, inputs: list[Symbol]) -> Symbol:
-        made = copy_of(self._step)
+        made = copy_of(self.step)
         made.inputs, made.order = tuple(inputs), next_order()
-        self._originals[made] = self._originals[self._step]
+        self.originals[made] = self.originals[self.step]
         return made
 
     def make(self, op: Primitive, *inputs: Symbol, **attributes: Any) -> Symbol:
