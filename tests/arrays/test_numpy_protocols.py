@@ -45,7 +45,7 @@ def test_numpy_functions_give_tensors_that_carry_gradients(x, function):
     ],
 )
 def test_what_we_lack_runs_in_numpy_unless_a_gradient_would_be_lost(x, function):
-    with pytest.raises(TypeError, match=r"gradient.*\.numpy\(\)"):
+    with pytest.raises(TypeError, match=r"(?=.*gradient).*\.numpy\(\)"):
         function(x)
     np.testing.assert_equal(function(x.detach()), function(x.numpy()))
 
