@@ -54,3 +54,6 @@ def test_what_pytorch_hands_back_is_handed_back():
     x = td.ones((2, 3))
     for layer in (nn.Identity(), nn.Sequential(), nn.Dropout(0), nn.Dropout().eval(), nn.Dropout1d().eval()):
         assert layer(x) is x
+    for layer in (nn.Flatten(0), nn.Unflatten(1, (3, 1))):
+        layer(x)[...] += 1
+    assert (x == 3).all()

@@ -186,13 +186,15 @@ def test_steps_through_a_cache_equal_the_whole_sequence(run):
     assert getattr(step, "traces", 2) == 2 and not cache[0].state_dict()
 
 
-def test_gradients_reach_earlier_steps_through_a_cache(device):
+@pytest.mark.parametrize(("compiled", "device"), [(False, "cpu"), (False, "cuda"), (True, "cpu")], indirect=["device"])
+def test_gradients_reach_earlier_steps_through_a_cache(compiled, device):
     layer = nn.MultiheadAttention(4, 2).to(device, "float64")
     x, cache = td.Tensor(normal(3, 2, 4), device=device), layer.make_cache(2, 4)
+    follow = td.jit(layer) if compiled else layer
 
     def stepwise(x):
         cache.reset()
-        return td.sin(td.concatenate([layer(step, step, step, cache=cache)[0] for step in td.split(x, 3)])).sum()
+        return td.sin(td.concatenate([follow(step, step, step, cache=cache)[0] for step in td.split(x, 3)])).sum()
 
     expected = td.grad(lambda x: td.sin(layer(x, x, x, is_causal=True)[0]).sum())(x)
     for _ in range(2):

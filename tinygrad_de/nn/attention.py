@@ -77,11 +77,11 @@ class KVCache(Module):
         steps, device = key.shape[2], self.length.device
         what = "KVCache: it is full. Call .reset(), or make one with a larger max_length. The length"
         length = apply(CHECK_RANGE, self.length + steps, low=0, high=self.max_length + 1, what=what)
-        positions = length - steps + arange(steps, device=device)
-        self.keys[:, :, positions] = key
-        self.values[:, :, positions] = value
+        start = length - steps
+        new = slice(start, start + steps)
+        self.keys[:, :, new], self.values[:, :, new] = key, value
         self.length.assign(length)
-        last = positions[:, None] if is_causal else (length - 1).broadcast_to((steps, 1))
+        last = start + arange(steps, device=device)[:, None] if is_causal else (length - 1).broadcast_to((steps, 1))
         return self.keys, self.values, arange(self.max_length, device=device) <= last
 
     def reset(self) -> None:

@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad_de.arrays.arguments import as_axis, replaced
-from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn.families import layer
 from tinygrad_de.nn.functional.arguments import RANKS, Sizes, check_fraction, spread
 from tinygrad_de.nn.module import Module
-from tinygrad_de.ops.movement import RESHAPE
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
@@ -44,7 +42,7 @@ class Flatten(Module):
         start, end = start + len(shape) * (start < 0), end + len(shape) * (end < 0) + 1
         if not 0 <= start < end <= len(shape):
             raise ValueError(f"Flatten: shape {shape} has no axes from {self.start_axis} to {self.end_axis}")
-        return apply(RESHAPE, x, shape=(*shape[:start], math.prod(shape[start:end]), *shape[end:]))
+        return x.reshape((*shape[:start], math.prod(shape[start:end]), *shape[end:]))
 
 
 class Unflatten(Module):
