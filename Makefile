@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15
 
-.PHONY: demo test lint types test-cpu test-cuda-host test-browser test-pythons test-gpu docs bench bench-gpu
+.PHONY: demo test lint types test-cpu test-cuda-host test-browser test-pythons test-gpu test-arm docs bench bench-gpu
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -39,6 +39,10 @@ test-pythons: $(VENV)-oldest/.installed $(VENV)-newest/.installed
 		$$environment/bin/python -m pytest -q -p tests.cuda_host.optional_packages \
 			$(or $(ARGS),tests/engine tests/jit tests/compiler tests/arrays) || status=1; \
 	done; exit $$status
+
+# Runs the compiler's tests on an emulated Arm processor. The script says what it needs.
+test-arm:
+	PYTHON="$(PYTHON)" tests/on_arm.sh $(ARGS)
 
 docs: $(VENV)/.extra-dev
 	$(BIN)/mkdocs build --strict --quiet

@@ -25,7 +25,7 @@ MANY_PASSES = 32768
 """The same for one that only makes several passes over its input."""
 MANY_OPS = 2048
 """The same for one made of dozens of operations, whose time goes to Python."""
-MANY_STEPS = 256
+MANY_STEPS = 64
 """The same for a loss, whose shape changes less often."""
 PATIENCE = 8
 """How often an exact function runs on NumPy for the same shapes before it is compiled."""
@@ -89,7 +89,7 @@ def _describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bo
             key += value.shape, value.strides, value.dtype
             tensors.append(item)
         elif kind in _ATOMS:
-            key.append(repr(item))  # Unlike equality, it tells 1 from 1.0 and True, and 0.0 from -0.0.
+            key += kind, item or repr(item)  # Equality alone would confuse 1, 1.0 and True, or 0.0 and -0.0.
         elif kind is tuple or kind is list or kind is dict:
             key += kind, tuple(item) if kind is dict else len(item)
             if not _describe(item.values() if kind is dict else item, key, tensors):

@@ -13,13 +13,13 @@ from tinygrad_de.compiler.cpu.target import refusal
 from tinygrad_de.engine.dispatch import pick
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.tensor import Tensor, read, wrap
-from tinygrad_de.engine.tracing import Constant, Symbol, Trace, TraceError
+from tinygrad_de.engine.tensor import Tensor, wrap
+from tinygrad_de.engine.tracing import Constant, Symbol, TraceError
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.reduction import SUM
-from tinygrad_de.programs.capture import dependents, passes_gradients
+from tinygrad_de.programs.capture import Blank, Captured, dependents, passes_gradients, trace_call
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import apply_step, tracing
+from tinygrad_de.programs.replay import apply_step
 from tinygrad_de.programs.trees import Structure, flatten, unflatten
 from tinygrad_de.transforms.call import vjp_program
 
@@ -31,33 +31,34 @@ def fuse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     """None if native code may not run here, or the function needs data, or uses state such as the random numbers."""
     if refusal():
         return None
-    leaves, structure = flatten((args, kwargs))
-    arrays = [x._value for x in leaves if isinstance(x, Tensor)]
+    leaves, arguments = flatten((args, kwargs))
+    arrays, structures = [x._value for x in leaves if isinstance(x, Tensor)], []
+
+    def call(*tensors: Tensor) -> list[Tensor]:
+        stand_ins = iter(tensors)
+        args, kwargs = unflatten(arguments, [next(stand_ins) if isinstance(x, Tensor) else x for x in leaves])
+        results, structure = flatten(function(*args, **kwargs))
+        structures.append(structure)
+        return results
+
     try:
-        with tracing(function.__name__) as trace, using(recording=True, scope=None):
-            inputs = [trace.placeholder(array, "cpu") for array in arrays]
-            stand_ins = map(wrap, inputs)
-            traced = unflatten(structure, [next(stand_ins) if isinstance(x, Tensor) else x for x in leaves])
-            results, structure = flatten(function(*traced[0], **traced[1]))
-            outputs = [read(y) for y in results]
+        with using(recording=True, scope=None):
+            captured = _trace(function.__name__, call, arrays)
     except TraceError:
         return None
-    if trace.writes or any(type(cell) is not Constant for cell, _ in trace.reads.values()):
+    if captured.written or any(type(cell) is not Constant for cell in captured.cells):
         return None
-    program, constants = _program(trace, inputs, outputs)
+    program, constants = captured.program, [x._value for x in captured.closure]
     if any(x.device != "cpu" for x in program.inputs + program.steps):
         return None
     # How an array lies decides how later sums over it round, so an exact function's results must lie as NumPy's do.
     models = [y._value for y in flatten(function(*args, **kwargs))[0]] if exact else []
     forward = functools.partial(compile_strided, examples=arrays + constants, like=dict(enumerate(models)))
-    return Fused(function.__name__, program, structure, constants, forward)
+    return Fused(function.__name__, program, structures[0], constants, forward)
 
 
-def _program(trace: Trace, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Program, list[ndarray]]:
-    """The program, whose last inputs are the constants that it met, and those constants."""
-    cells = list(trace.reads.values())
-    symbols = [*inputs, *[symbol for _, symbol in cells if symbol is not None]]
-    return Program.between(symbols, outputs, trace.checks), [cell._value for cell, _ in cells]
+def _trace(name: str, function: Callable[..., Any], arrays: Sequence[ndarray]) -> Captured:
+    return trace_call(name, function, [Blank(x.shape, x.dtype, "cpu") for x in arrays])
 
 
 class Fused:
@@ -76,6 +77,7 @@ class Fused:
         compile: Callable[[Program], Any],
     ) -> None:
         self.name, self.program, self.structure, self.constants = name, program, structure, constants
+        self.is_flat_list = structure is not None and structure[0] is list and not any(structure[2])
         reached = dependents(program, [x for x in program.inputs if x.dtype.kind == "f"], passes_gradients)
         self.differentiable = [position for position, y in enumerate(program.outputs) if y in reached]
         # A maximum's gradient goes to the terms that equal it, so it must be computed again with them.
@@ -100,7 +102,9 @@ class Fused:
                 joined = wrap(output, Node(op, parents, values, output, {}, mode.scope))
                 for position in self.differentiable:
                     results[position] = pick(joined, position)
-        return results[0] if self.structure is None else unflatten(self.structure, results)
+        if self.structure is None:
+            return results[0]
+        return results if self.is_flat_list else unflatten(self.structure, results)
 
     def _rule(
         self, saved: list[ndarray], grad: Any, output: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool]
@@ -133,17 +137,19 @@ class Fused:
     def _compile_backward(
         self, arrays: list[ndarray], seeded: list[int], needed: Sequence[bool]
     ) -> Callable[..., list[Tensor | None]]:
-        count = len(needed)
-        with tracing(self.name) as trace:
-            symbols = [trace.placeholder(array, "cpu") for array in arrays]
-            made = dict(zip(self.saved, symbols[count + len(seeded) :]))
-            tensors = list(map(wrap, symbols))
+        count, made, present = len(needed), dict[Symbol, Any](), list[bool]()
+
+        def sweep(*tensors: Tensor) -> list[Tensor]:
+            made.update(zip(self.saved, [x._value for x in tensors[count + len(seeded) :]]))
             found = self._gradients(dict(zip(seeded, tensors[count:])), tensors[:count], needed, made)
-            outputs = [read(x) for x in found if x is not None]
-        symbols[count + len(seeded) :] = made.values()
-        trace.checks.clear()  # The forward pass has made them.
-        program, constants = _program(trace, symbols, outputs)
-        present = [x is not None for x in found]
+            present.extend(x is not None for x in found)
+            return [x for x in found if x is not None]
+
+        captured = _trace(self.name, sweep, arrays)
+        # The saved steps become inputs. The checks, which the forward pass has made, are left out.
+        inputs, constants = list(captured.program.inputs), [x._value for x in captured.closure]
+        inputs[count + len(seeded) : len(arrays)] = made.values()
+        program = Program.between(inputs, captured.program.outputs)
         sources = [array for array, exists in zip(arrays, present) if exists]
         run = compile_strided(program, arrays + constants, dict(enumerate(sources)))
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tinygrad_de.arrays.gradients import gradient_cell
 from tinygrad_de.engine.modes import using
-from tinygrad_de.engine.tensor import Tensor, as_tensor, read, write
+from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap, write
 from tinygrad_de.native import native
 from tinygrad_de.optim.groups import Group, State, checked_number, checked_options, distinct_tensors
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Mapping[str, Any]]
 Update: TypeAlias = Callable[..., tuple[Tensor, State]]
-Job: TypeAlias = tuple[Tensor, Tensor, State]
 """A parameter, its gradient and its state."""
 
 
@@ -97,7 +97,7 @@ class Optimizer:
         built_in = self.update.__module__ == "tinygrad_de.optim.first_order"
         with using(recording=False):
             for group in self.param_groups:
-                _update_group(_next_values_natively if built_in else _next_values, self.update, group)
+                _update_group(self.update, built_in, group)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,33 +152,48 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"
 
 
-def _next_values(update: Update, rate: Tensor, options: Any, jobs: list[Job]) -> list[tuple[Tensor, State]]:
-    return [update(value, grad, rate, state, options) for value, grad, state in jobs]
+def _next_values(
+    update: Update, rate: Tensor, options: Any, names: Sequence[str], tensors: list[Tensor]
+) -> list[Tensor]:
+    """Each parameter's next state and value, from its value, gradient and state. Flat lists are quick to pass."""
+    results: list[Tensor] = []
+    for start in range(0, len(tensors), 2 + len(names)):
+        state = dict(zip(names, tensors[start + 2 : start + 2 + len(names)]))
+        value, changed = update(tensors[start], tensors[start + 1], rate, state, options)
+        if len(following := state | changed) > len(state):
+            raise KeyError(f"update: it returned the state {list(changed)}, but `layout` names only {list(names)}")
+        results += *following.values(), value
+    return results
 
 
 _next_values_natively = native(exact=True)(_next_values)
 
 
-def _update_group(next_values: Callable[..., list[tuple[Tensor, State]]], update: Update, group: Group) -> None:
-    followers, jobs = group.layout(group.options)[0], []
+def _update_group(update: Update, built_in: bool, group: Group) -> None:
+    followers, states = group.layout(group.options)[0], []
+    tensors: list[Tensor] = []
     for parameter, state in zip(group.params, group.states):
-        if (grad := parameter.grad) is not None:
+        if (cell := gradient_cell(parameter)) is not None and (grad := read(cell)) is not None:
             for name in followers:
                 _follow(state[name], parameter)
-            jobs.append((parameter, grad, state))
-    if not jobs:
+            states.append((parameter, wrap(grad), state))
+    if not states:
         return
     options = dict(group.options)
     if group.cycled is not None:
         options["cycled"] = group.cycled
-        group.adapt([state for _, _, state in jobs], options)
-    for (parameter, _, state), (value, changed) in zip(jobs, next_values(update, group.rate, options, jobs)):
-        for name, tensor in changed.items():
-            if next_values is _next_values_natively:  # A built-in update's state needs none of the checks of `assign`.
-                write(state[name], read(tensor))
+        group.adapt([state for _, _, state in states], options)
+    names = tuple(states[0][2])
+    for parameter, grad, state in states:
+        tensors += parameter, grad, *map(state.__getitem__, names)
+    results = iter((_next_values_natively if built_in else _next_values)(update, group.rate, options, names, tensors))
+    for parameter, _, state in states:
+        for name, value in zip(names, results):
+            if built_in:  # Its state needs none of the checks of `assign`.
+                write(state[name], read(value))
             else:
-                state[name].assign(tensor)
-        parameter.assign(value)
+                state[name].assign(value)
+        parameter.assign(next(results))
 
 
 def _follow(state: Tensor, parameter: Tensor) -> None:
