@@ -406,6 +406,15 @@ def test_a_rule_that_is_right_only_to_first_order_is_located(rule, request_, aro
     assert f"{__file__}:{inspect.getsourcelines(rule)[1]}" in message
 
 
+def test_compiled_control_flow_may_hold_float32_constants():
+    single = td.Tensor(X)
+
+    def body(x):
+        return td.cond(x[0] > 0, lambda: x * td.sin(single * 2), lambda: -x)
+
+    assert td.gradcheck(lambda x: td.while_loop(td.any, body, x, max_steps=2), X, compiled=True)
+
+
 def test_a_numpy_rule_passes_to_first_order_only():
     operation = with_rule(cube, lambda grad, y, x: grad.numpy() * 3 * x.numpy() ** 2)
     assert td.gradcheck(operation, X)

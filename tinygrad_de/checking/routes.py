@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tinygrad_de import jitting
@@ -14,7 +16,9 @@ from tinygrad_de.checking.subject import Run, Subject
 from tinygrad_de.engine.autodiff import gradients
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.programs.replay import replay
+from tinygrad_de.engine.tracing import Symbol
+from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import apply_step, replay
 from tinygrad_de.transforms import jvp
 
 
@@ -52,6 +56,13 @@ def check_forward_mode(
     return None
 
 
+def _widened_where_possible(step: Symbol, inputs: Sequence[Tensor]) -> Tensor:
+    """A step that holds a program is compiled for the dtypes that it was traced with."""
+    if any(isinstance(x, Program) for x in step.attributes.values()):
+        return apply_step(step, [x.astype(traced.dtype) for x, traced in zip(inputs, step.inputs)])
+    return apply_widened(step, inputs)
+
+
 def check_compiled(subject: Subject, analytic: Analytic, rtol: float) -> None:
     """Compile the function with its backward pass, in float64, and compare every element with the eager one."""
 
@@ -63,7 +74,7 @@ def check_compiled(subject: Subject, analytic: Analytic, rtol: float) -> None:
 
     program, inputs = as_program(subject, results)
     with using(recording=False):
-        found = jitting.jit(lambda *tensors: replay(program, tensors, apply_widened))(*inputs)
+        found = jitting.jit(lambda *tensors: replay(program, tensors, _widened_where_possible))(*inputs)
     expected = [(name, on_host(y._value), 1e3 * analytic.noise) for name, y in analytic.run.outputs.items()]
     expected += [
         (f"grad({x.name})", grad.reshape(x.point.shape), 1e-11 * analytic.steepest)
