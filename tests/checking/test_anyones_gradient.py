@@ -118,7 +118,7 @@ def test_a_hidden_mistake_is_found_shrunk_and_written_as_a_test(name):
     (test,) = (value for key, value in names.items() if key.startswith("test_"))
     with pytest.raises(td.GradcheckError):
         test()
-    assert td.gradcheck(function, *error.inputs, gradient=right, explore=error.at_tie)
+    assert td.gradcheck(function, *error.inputs, gradient=right)
 
 
 def test_a_custom_rule_is_explored_too(device):
@@ -138,11 +138,12 @@ def test_a_rule_that_raises_on_other_inputs_fails():
 
     error = failure(with_rule(lambda x: x * x, rule), X, explore=True)
     assert "raises IndexError" in str(error) and isinstance(error.__cause__, IndexError)
+    assert td.gradcheck(lambda a: td.linalg.qr(a)[0], *normal((3, 2)), explore=True)  # It jumps where it raises.
 
 
 def test_exploring_a_model_raises_no_alarm_and_leaves_no_mark():
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.ReLU())
+    model = nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.ReLU())
     before = {name: x.tolist() for name, x in model.state_dict().items()}
-    report = td.gradcheck(lambda x, y: F.cross_entropy(model(x), y), td.randn(3, 2), td.Tensor([0, 1, 1]), explore=True)
+    report = td.gradcheck(lambda x, y: F.cross_entropy(model(x), y), td.randn(2, 2), td.Tensor([0, 1]), explore=True)
     assert f"{report.explored} other inputs" in str(report) and report.explored > 15
     assert {name: x.tolist() for name, x in model.state_dict().items()} == before

@@ -21,6 +21,7 @@ ELEMENT_BUDGET = 1.5e8
 """`method="auto"` goes element by element while their number times the cost of a call (see `Prober`) is below this."""
 _DIRECTIONS = 2
 _NUDGE = 1e-3
+_CLOSED_FAMILIES = ("attach", "call", "loop", "host")
 _SHARING = "These elements move together here. They may share the gradient in any way, but the shares must add up."
 
 
@@ -197,8 +198,8 @@ class Checker:
         culprit = found.culprit
         if culprit is not None and culprit.fault in ("kink", "blur"):
             return Verdict.KINK if culprit.fault == "kink" else Verdict.UNRESOLVED
-        # The graph does not show the kinks inside a custom operation.
-        closed = subject.foreign or (culprit is not None and culprit.node.op.family == "attach")
+        # The graph does not show the kinks inside a custom operation, a program or a factorisation.
+        closed = subject.foreign or (culprit is not None and culprit.node.op.family in _CLOSED_FAMILIES)
         if closed and is_corner(prober, mismatch, self.generator):
             return Verdict.KINK
         if culprit is not None and culprit.fault == "rule" and self._is_right_alone(culprit.node):

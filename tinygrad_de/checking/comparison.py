@@ -65,6 +65,7 @@ def scrutinise(prober: Prober, analytic: Analytic, lines: Lines, rtol: float) ->
     gaps = np.abs(found.slopes - slopes[:, None])
     matches = (gaps < rtol * np.abs(slopes[:, None])).any(axis=1) & np.isfinite(slopes)
     differs = np.abs(slopes - found.slope) > rtol * size + found.error
+    differs &= ~found.isolated
     # Long steps average a fast oscillation away. If the shortest one sides with a very different slope, believe it.
     differs &= ~(np.maximum(gaps[:, 0], size / 100) < np.abs(slopes - found.slope) / 10)
     # The oscillation may be too fast for any step, so that it spans little more than the input's own rounding.
@@ -130,6 +131,7 @@ def is_corner(prober: Prober, mismatch: Mismatch, generator: np.random.Generator
     """
     subject, weights, line, found = prober.subject, mismatch.analytic.weights, mismatch.line, mismatch.comparison
     slope, gap, size = found.numerical[0], abs(found.numerical - found.analytic)[0], line.sizes[0]
+    gap = abs(slope) if np.isinf(gap) else gap
     noise = max(mismatch.analytic.noise, found.error[0] * found.step[0] / (2 * MARGIN))
     longest = min(found.step[0], size * (4e-3 if subject.precision > EPSILON else 4e-5))
     aside = [random_signed(generator, x.point.size) * scales(x.point) / (4 * size) for x in subject.variables]

@@ -19,6 +19,7 @@ class Estimate(NamedTuple):
     """For each line the central slope with its error bound, and the right slope minus the left with its own.
 
     `step` gave the best slope, and `slopes` holds those of all `steps`. `swing` is the largest change of any step.
+    `isolated` says that the function's value at the point is not the limit of those on both sides.
     """
 
     slope: np.ndarray
@@ -29,6 +30,7 @@ class Estimate(NamedTuple):
     steps: np.ndarray
     slopes: np.ndarray
     swing: np.ndarray
+    isolated: np.ndarray
 
 
 def central(changes: Changes, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -47,6 +49,7 @@ def estimate(changes: Changes, sizes: np.ndarray, noise: float) -> Estimate:
     ratio = steps[:, 1:2] / steps[:, :1]
     slopes, bends = central(changes, steps)
     swing = np.fmax.reduce((np.abs(slopes) + np.abs(bends) / 2) * steps, axis=1)
+    near, further = np.abs(bends * steps)[:, [0, 2]].T
     # Richardson's extrapolation: for a smooth function, slopes are off by a multiple of step², and bends of step.
     slopes = slopes[:, :-1] + (slopes[:, :-1] - slopes[:, 1:]) / (ratio**2 - 1)
     bends = bends[:, :-1] + (bends[:, :-1] - bends[:, 1:]) / (ratio - 1)
@@ -57,7 +60,8 @@ def estimate(changes: Changes, sizes: np.ndarray, noise: float) -> Estimate:
     rounding = scatter[:, None] / steps
     slope, error, best = _settle(slopes, 2 * rounding)
     bend, bend_error, _ = _settle(bends, 6 * rounding)
-    return Estimate(slope, error, bend, bend_error, steps[np.arange(len(steps)), best], steps, slopes, swing)
+    isolated = (near > further / 2) & (near > 100 * scatter)
+    return Estimate(slope, error, bend, bend_error, steps[np.arange(len(steps)), best], steps, slopes, swing, isolated)
 
 
 def _settle(values: np.ndarray, rounding: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

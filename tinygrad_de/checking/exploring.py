@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.checking import variants
+from tinygrad_de.checking.analytic import random_signed
 from tinygrad_de.checking.calls import leaf_names
 from tinygrad_de.checking.foreign import ShapeError
+from tinygrad_de.checking.probing import scales
 from tinygrad_de.checking.report import GradcheckError
 from tinygrad_de.checking.subject import Subject
 from tinygrad_de.checking.variants import Case
@@ -19,6 +21,7 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.programs.trees import flatten, unflatten
 
 _MOST_SHRINKING_CHECKS = 300
+_ROUNDING = 1e-7
 
 
 class Explorer:
@@ -81,9 +84,28 @@ class Explorer:
                 f"gradcheck: the function runs, but its gradient raises {type(error).__name__}: {error}"
             )
             failure.__cause__ = error
-            return None if resized and self._needs_given_shapes(case, failure) else failure
+            excused = not self._is_smooth(case) or (resized and self._needs_given_shapes(case, failure))
+            return None if excused else failure
         self.checked += 1
         return None
+
+    def _is_smooth(self, case: Case) -> bool:
+        """Whether the slopes on both sides draw together. If not there is no gradient, and raising is right."""
+        generator = np.random.default_rng(0)
+        line = {
+            i: (scales(case[i]) * random_signed(generator, case[i].size)).reshape(case[i].shape) for i in self.varied
+        }
+        here, bends = self._values(case), []
+        for step in (1e-2, 1e-2 / 16):
+            right, left = (
+                self._values([x + side * line[i] if i in line else x for i, x in enumerate(case)])
+                for side in (step, -step)
+            )
+            if here is None or right is None or left is None or not here.shape == right.shape == left.shape:
+                return False
+            bend = np.abs(right + left - 2 * here) - _ROUNDING * (np.abs(right) + np.abs(left))
+            bends.append(np.fmax(bend, 0).max() / step)
+        return bool(bends[1] <= bends[0] / 4)
 
     def _needs_given_shapes(self, case: Case, error: GradcheckError) -> bool:
         """Whether the function took smaller inputs only by accident, so that its gradient need not."""
