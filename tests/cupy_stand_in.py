@@ -196,9 +196,14 @@ class _Ufunc:
     def at(self, array, index, values):
         if array.dtype.name not in ATOMIC_DTYPES:
             raise TypeError(f"cupy.{self._name}.at does not support dtype {array.dtype}")
-        _call(
-            f"{self._name}.at", lambda x, i, v: self._ufunc.at(x, _wrapped_around(x, i), v), (array, index, values), {}
-        )
+        at = _maximum_at if self._name == "maximum" and array.dtype.kind == "f" else self._ufunc.at
+        _call(f"{self._name}.at", lambda x, i, v: at(x, _wrapped_around(x, i), v), (array, index, values), {})
+
+
+def _maximum_at(array, index, values):
+    """CuPy's atomicMax calls fmaxf, for doubles too."""
+    np.fmax.at(array, index, values)
+    array[index] = array[index].astype(np.float32)
 
 
 @contextlib.contextmanager
@@ -210,14 +215,15 @@ def _errstate(*, linalg):
         _current.linalg = outer
 
 
-def _nan_on_failure(function):
+def _lenient(function):
     def lenient(*arrays, **keywords):
         try:
             return function(*arrays, **keywords)
         except np.linalg.LinAlgError:
             if getattr(_current, "linalg", "ignore") == "raise":
                 raise
-            return np.full_like(arrays[-1], np.nan)
+            # A Cholesky factorisation stops at the bad pivot, and leaves the rest of the matrix as it was.
+            return np.tril(arrays[0]) if function is np.linalg.cholesky else np.full_like(arrays[-1], np.nan)
 
     return lenient
 
@@ -237,7 +243,7 @@ class _Namespace(types.ModuleType):
             return _Ufunc(name)
         if isinstance(member, type) or not callable(member):
             return member
-        function = _nan_on_failure(member) if self._prefix == "linalg." else member
+        function = _lenient(member) if self._prefix == "linalg." else member
         return lambda *args, **kwargs: _call(self._prefix + name, function, args, kwargs)
 
 

@@ -134,6 +134,57 @@ def test_only_the_path_taken_changes_state_or_draws(mode):
     assert_close(run(td.cond, td.while_loop, mode), run(python_cond, python_while, lambda f: f), 1e-6)
 
 
+def test_examples_draw_what_they_would_in_a_loop(mode):
+    def rejection(x):
+        noisy = td.cond(x > 0, lambda: x + td.rand(()), lambda: x)
+        return noisy + td.while_loop(lambda u: u > 0.3, lambda u: td.rand(()), 1.0)
+
+    xs, found = td.Tensor([-1.0, 1.0, 1.0, -1.0]), []
+    for run in (mode(td.vmap(rejection)), lambda xs: looped(rejection, xs)):
+        td.manual_seed(2)
+        found.append((run(xs), td.rand(())))
+    assert_close(*found, 1e-6)
+
+
+def test_python_values_never_change_on_a_path_not_taken():
+    model, x = nn.Linear(2, 2), td.ones(2)
+    model.calls = 0
+
+    def counted(x):
+        model.calls += 1
+        return model(x)
+
+    for function in (
+        lambda x: td.cond(x[0] < 0, counted, abs, x),
+        lambda x: td.cond(x[0] < 0, lambda: model.eval()(x), lambda: x),
+        lambda x: td.while_loop(lambda x: x[0] < 0, counted, x, max_steps=3),
+    ):
+        assert function(x).tolist() == [1, 1]
+        with pytest.raises(td.TraceError, match="not known whether"):
+            td.jit(function)(x)
+        assert (model.calls, model.training) == (0, True)
+
+
+def test_writes_by_position_and_through_views(mode):
+    def squares(x):
+        def body(carry):
+            position, out = carry
+            out[position] = x[position] ** 2
+            return position + 1, out
+
+        return td.while_loop(lambda carry: carry[0] < 3, body, (0, td.zeros(3)), max_steps=5)[1].sum()
+
+    assert mode(td.grad(squares))(td.Tensor([1.0, 2.0, 3.0])).tolist() == [2, 4, 6]
+    table = td.zeros((2, 2))
+
+    def fill(flag):
+        first, second = table[0], table[1]
+        td.cond(flag, lambda: first.assign(1), lambda: second.assign(2))
+
+    mode(fill)(td.Tensor(False))
+    assert table.tolist() == [[0, 0], [2, 2]]
+
+
 def test_training_through_a_choice_of_layers_is_the_same_under_jit():
     def train(mode):
         td.manual_seed(0)

@@ -148,7 +148,11 @@ def program_subject(node: Node) -> Subject:
             result._node.site = step.site
         return result
 
-    return _subject_at(node, lambda inputs: replay(program, inputs[first:], step_in_place))
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        """State that the program updates, such as running statistics, is among its outputs, and has no gradient."""
+        return [y for y in replay(program, inputs[first:], step_in_place) if y.requires_grad]
+
+    return _subject_at(node, run)
 
 
 def variable_of(kind: str, name: str, x: Any, owners: Sequence[Tensor] = (), position: int | None = None) -> Variable:

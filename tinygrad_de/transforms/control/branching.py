@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_de.arrays.elementwise import where
+from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import current_mode
-from tinygrad_de.engine.tensor import Tensor, read, snapshot, write
-from tinygrad_de.programs.capture import Captured, capture
+from tinygrad_de.engine.tensor import Tensor, read, snapshot
+from tinygrad_de.programs.capture import Captured
 from tinygrad_de.programs.leaves import Layout, split, untracked, zeros
 from tinygrad_de.transforms.control.guard import guarded, masked
-from tinygrad_de.transforms.control.paths import as_flag, require_functions, with_zero_gradients
+from tinygrad_de.transforms.control.paths import as_flag, capture_path, require_functions, with_zero_gradients
 
 
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
@@ -21,7 +23,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
 
     Both return tensors of the same shapes, alone or in the same lists, tuples and dicts. The one that is not chosen
     raises no error, changes no tensor and draws no random numbers, and what only it uses gets a gradient of zero.
-    Both may be traced, so keep Python side effects out of them.
+    Under a transform both are traced, and may change tensors but no Python values.
 
     >>> import tinygrad_de as td
     >>> def root(x):
@@ -34,7 +36,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
         return _fresh((if_true if predicate else if_false)(*operands))
     flag = as_flag(predicate, "cond: the predicate")
     if current_mode().trace is not None:
-        return _choose(flag, *[capture("td.cond", lambda f=f: f(*operands), ()) for f in (if_true, if_false)])
+        return _choose(flag, *[capture_path("cond", lambda f=f: f(*operands)) for f in (if_true, if_false)])
     taken, other = (if_true, if_false) if flag else (if_false, if_true)
     return with_zero_gradients("cond", _fresh(taken(*operands)), other, operands)
 
@@ -52,7 +54,9 @@ def _choose(flag: Tensor, first: Captured, second: Captured) -> Any:
     for position, other in enumerate(order):
         result = where(flag, firsts[position], seconds[other])
         results.append(result if first.tracked[position] or second.tracked[other] else untracked(result))
-    _store(flag, (first, firsts), (second, seconds))
+    always_cleared = set(first.cleared) & set(second.cleared)
+    _store(flag, first, firsts, always_cleared)
+    _store(~flag, second, seconds, always_cleared)
     return first.layout.fill(results)
 
 
@@ -83,20 +87,12 @@ def _described(leaf: Any) -> str:
     return f"a {type(leaf).__name__}" if isinstance(leaf, list | tuple | dict) else repr(leaf)
 
 
-def _store(flag: Tensor, *branches: tuple[Captured, list[Tensor]]) -> None:
-    """Give each outside cell that a branch changes the value that it has on the path taken."""
-    cells = {id(cell): cell for captured, _ in branches for cell in captured.written + captured.cleared}
-    changes: list[dict[int, Tensor | None]] = [
-        dict(zip(map(id, captured.written), outputs[len(captured.tracked) :]))
-        | dict.fromkeys(map(id, captured.cleared))
-        for captured, outputs in branches
+def _store(flag: Tensor, captured: Captured, outputs: Sequence[Tensor], always_cleared: set[Leaf]) -> None:
+    """Make a branch's changes to outside cells if `flag`. A `.grad` that is None on only one path is zeros there."""
+    cleared = [leaf for leaf in captured.cleared if leaf not in always_cleared and read(leaf) is not None]
+    cells, values = captured.written + cleared, [*outputs[len(captured.tracked) :], *map(zeros, map(read, cleared))]
+    values = [
+        masked(flag, new, zeros(new) if read(cell) is None else snapshot(cell)).detach()
+        for cell, new in zip(cells, values)
     ]
-    for key, cell in cells.items():
-        present = None if read(cell) is None else snapshot(cell)
-        ends = [change.get(key, present) for change in changes]
-        like = next((x for x in ends if x is not None), None)
-        if like is None:
-            write(cell, None)
-        else:  # A `.grad` that is None on only one path becomes zeros there.
-            first, second = (zeros(like) if x is None else x for x in ends)
-            write(cell, read(masked(flag, first, second).detach()))
+    replace(captured, written=cells, cleared=list(always_cleared)).store(values)

@@ -19,7 +19,7 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Primitive, Spec
 from tinygrad_de.ops.contraction import CONTRACT
-from tinygrad_de.ops.indexing import CHECK_RANGE, GATHER, SCATTER
+from tinygrad_de.ops.indexing import CHECK_RANGE, GATHER, PUT, SCATTER
 from tinygrad_de.programs.capture import on_one_device, run_on_arrays, trace_call
 from tinygrad_de.programs.leaves import zeros
 from tinygrad_de.programs.program import Program
@@ -28,6 +28,7 @@ from tinygrad_de.transforms.batching import RULES, Batch, replay_batched
 from tinygrad_de.transforms.call import vjp_program
 from tinygrad_de.transforms.control.compiled import apply_all, compiled_loop, program_of
 
+_INDEXED = (GATHER, SCATTER, PUT)
 _HARMLESS = ("elementwise", "movement", "reduction", "contraction", "source")
 # Skipping a branch costs a callback, which takes as long as computing this many elements, and copies in and out.
 _CALLBACK_COST = 100_000
@@ -43,7 +44,7 @@ def masked(flag: Tensor, new: Tensor, old: Any) -> Tensor:
 def _can_run_idle(step: Symbol) -> bool:
     if step.op is CHECK_RANGE:
         return bool(step.attributes["low"] < step.attributes["high"])
-    if step.op in (GATHER, SCATTER):
+    if step.op in _INDEXED:
         return step.inputs[0].size > 0 and step.size > 0
     return step.op.family in _HARMLESS
 
@@ -67,8 +68,8 @@ def _run_anyway(branch: Program, active: Tensor, *inputs: Tensor) -> list[Tensor
     def run(step: Symbol, values: Sequence[Tensor]) -> Tensor:
         if step.op is CHECK_RANGE:
             values = [masked(active, values[0], step.attributes["low"])]
-        elif step.op in (GATHER, SCATTER):
-            values = [values[0], masked(active, values[1], 0)]
+        elif step.op in _INDEXED:
+            values = [*values[:-1], masked(active, values[-1], 0)]
         return apply_step(step, values)
 
     return [masked(active, y, zeros(y, ())) for y in replay(branch, inputs, run)]

@@ -13,12 +13,12 @@ from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, read, snapshot, write
 from tinygrad_de.engine.tracing import Symbol
-from tinygrad_de.programs.capture import Captured, blank, capture, passes_gradients
+from tinygrad_de.programs.capture import Captured, blank, passes_gradients
 from tinygrad_de.programs.leaves import NUMERIC, assignable, split_numeric, untracked, zeros
 from tinygrad_de.programs.program import Program
 from tinygrad_de.transforms.attaching import attach, refusing
 from tinygrad_de.transforms.control.branching import cond
-from tinygrad_de.transforms.control.paths import as_flag, require_functions, with_zero_gradients
+from tinygrad_de.transforms.control.paths import as_flag, capture_path, require_functions, with_zero_gradients
 from tinygrad_de.transforms.control.repeat import repeat
 from tinygrad_de.transforms.loop import reached
 
@@ -101,7 +101,7 @@ class _Loop:
         going = self.test(carry)
         carry = [going, scalar(0, INT64, going.device), *carry]
         while True:
-            captured = capture("td.while_loop", self.round, [*map(blank, carry)])
+            captured = capture_path("while_loop", self.round, [*map(blank, carry)])
             if self._settled(captured, carry):
                 return self.layout.fill(self._run(captured, carry)[2:])
 
@@ -138,8 +138,7 @@ class _Loop:
         inputs = carry + [x for _, x in outside.values()]
         tracked = reached(body, len(carry), [x.requires_grad for x in inputs], passes_gradients)
         outputs = [y if x in tracked else untracked(y) for x, y in zip(symbols, repeat(body, inputs, self.limit))]
-        for cell, value in zip(captured.written, outputs[own:]):
-            write(cell, read(value.detach()))
+        captured.store([value.detach() for value in outputs[own:]])
         return outputs[:own]
 
 

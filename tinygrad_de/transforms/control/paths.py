@@ -12,7 +12,8 @@ import numpy as np
 from tinygrad_de.engine.dispatch import SCALARS
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.programs.capture import capture, dependents, passes_gradients
+from tinygrad_de.engine.tracing import TraceError
+from tinygrad_de.programs.capture import Blank, Captured, capture, dependents, passes_gradients
 from tinygrad_de.programs.leaves import NUMERIC, operand, split, zeros
 from tinygrad_de.programs.trees import flatten
 from tinygrad_de.transforms.attaching import attach
@@ -42,6 +43,22 @@ def require_functions(operation: str, **functions: Any) -> None:
             )
 
 
+def capture_path(operation: str, function: Callable[..., Any], arguments: Sequence[Blank] = ()) -> Captured:
+    """Trace code that may run any number of times, or never. Its Python runs once, so it must change nothing."""
+    from tinygrad_de.watching.session import is_log
+
+    captured = capture(f"td.{operation}", function, arguments)
+    assert captured.watcher is not None
+    changed = next((place for place in captured.watcher.changes() if not is_log(place)), None)
+    if changed is not None:
+        captured.watcher.restore()
+        raise TraceError(
+            f"td.{operation}: the code changes {changed.path}, but while tracing it is not known whether that code "
+            "will run. Return the value, keep it in a tensor and .assign() to that, or change it outside"
+        )
+    return captured
+
+
 def _may_use_parameters(function: Callable[..., Any], arguments: Sequence[Any]) -> bool:
     """False if all that a function is given, or names, is plainly data."""
     if type(function) is not FunctionType or any(map(inspect.iscode, function.__code__.co_consts)):
@@ -66,6 +83,8 @@ def with_zero_gradients(operation: str, result: Any, unused: Callable[..., Any],
         captured = capture(f"td.{operation}", lambda: unused(*arguments), ())
     except Exception:  # Code that cannot be traced has no compiled form to agree with.
         return layout.fill(outputs)
+    assert captured.watcher is not None
+    captured.watcher.restore()
     program = captured.program
     ends = program.outputs[: len(captured.tracked)]
     others = [
