@@ -42,7 +42,7 @@ class Figure:
     def geometry(self) -> Geometry:
         widths: dict[str, float] = {}
         titles: dict[str, tuple[complex, Look]] = {}
-        for _ in range(_MOST_LAYOUTS):
+        for attempt in range(_MOST_LAYOUTS):
             strip = self.strip
             for name, width in widths.items():  # A wider label makes Graphviz widen the box.
                 strip = strip.replace(f'id="{name}"', f'width="{width:.0f}"')
@@ -51,7 +51,8 @@ class Figure:
             for box in geometry.boxes:
                 box.title_size, box.look = titles.setdefault(box.name, (box.title_size, box.look))
             self._shape(geometry)
-            crowded = place_titles(geometry)
+            # A wider box makes room between edges that run down through its top, but not beside one that runs along it.
+            crowded = place_titles(geometry, anywhere=self.runs_right or attempt == _MOST_LAYOUTS - 1)
             if not crowded:
                 break
             widths |= {name: sizes[name] + geometry.turned(titles[name][0]).real for name in crowded}

@@ -7,28 +7,41 @@ from tinygrad_de.drawing.geometry import Geometry, Rectangle
 _INSET, _CLEARANCE = 8.0, 2.5
 
 
-def place_titles(geometry: Geometry) -> set[str]:
-    """Slide each title along the top of its box to a free place. Returns the names of the boxes that have none."""
+def place_titles(geometry: Geometry, anywhere: bool) -> set[str]:
+    """Slide each title along the top of its box to a free place, or failing that to one `anywhere` in it.
+
+    Returns the names of the boxes that have none.
+    """
     turned, crowded = geometry.turned, set()
-    arrows = [(Rectangle.around(*map(turned, [*arrow.curve, arrow.tip])), arrow) for arrow in geometry.arrows]
+
+    def on_page(*points: complex) -> Rectangle:
+        return Rectangle.around(*map(turned, points))
+
+    arrows = [(on_page(*arrow.curve, arrow.tip + 1 + 1j), arrow) for arrow in geometry.arrows]
     for box in geometry.boxes:
-        area, size = Rectangle.around(*map(turned, box.area.corners)), turned(box.title_size)
-        band = Rectangle(area.left, area.top + 4 - _CLEARANCE, area.right, area.top + 4 + size.imag + _CLEARANCE)
-        near = [arrow for bounds, arrow in arrows if _widened(bounds).meets(band)]
-        xs = [point.real for arrow in near for point in map(turned, arrow.points()) if band.holds(point)]
-        left = area.left + _INSET
-        for x in sorted(xs):
-            if left - 2 * _CLEARANCE < x < left + size.real + _CLEARANCE:
-                left = x + 2 * _CLEARANCE
-        if left + size.real > area.right - _CLEARANCE:
-            crowded.add(box.name)
+        area, size = on_page(*box.area.corners), turned(box.title_size)
+        tops = range(4, int(area.size.imag - size.imag), 4) if anywhere else [4]
+        corner = None
+        for top in (area.top + offset for offset in tops):
+            band = Rectangle(area.left, top - _CLEARANCE, area.right, top + size.imag + _CLEARANCE)
+            points = [turned(point) for bounds, arrow in arrows if bounds.meets(band) for point in arrow.points()]
+            taken = [(point.real, point.real) for point in points if band.holds(point)]
+            if top > area.top + 4:  # Only the top is kept clear of nodes and boxes.
+                others = [geometry.nodes[name].area for name in box.members]
+                others += [x.area for x in geometry.boxes[geometry.boxes.index(box) + 1 :]]
+                taken += [(x.left, x.right) for x in (on_page(*other.corners) for other in others) if x.meets(band)]
             left = area.left + _INSET
-        box.title = turned(complex(left, area.top + 4) + size / 2)
+            for start, end in sorted(taken):
+                if left - 2 * _CLEARANCE < end and start < left + size.real + _CLEARANCE:
+                    left = end + 2 * _CLEARANCE
+            if left + size.real <= area.right - _CLEARANCE:
+                corner = complex(left, top)
+                break
+        if corner is None:
+            crowded.add(box.name)
+            corner = complex(area.left + _INSET, area.top + 4)
+        box.title = turned(corner + size / 2)
     return crowded
-
-
-def _widened(area: Rectangle) -> Rectangle:
-    return Rectangle(area.left - 1, area.top - 1, area.right + 1, area.bottom + 1)
 
 
 def place_numerals(geometry: Geometry) -> None:
