@@ -38,6 +38,11 @@ def test_operands_whose_order_does_not_matter_have_no_numbers():
     assert not numbered_edges(td.draw(variable(1.0, "a") * variable(2.0, "b")))
 
 
+def test_a_closed_call_numbers_its_arguments_as_they_were_given():
+    drawing = td.draw(lambda p, q: F.kl_div(q, p, reduction="sum"), td.ones((2, 3)), td.ones((2, 3)))
+    assert numbered_edges(drawing) == {"q": "1", "p": "2"}
+
+
 @pytest.mark.parametrize("inputs", [(2.0, 3.0), (2, 3), (td.Tensor(2.0), np.array(3.0)), (variable(2.0), 3.0)])
 def test_plain_inputs_get_gradients_when_asked(inputs):
     text = str(td.draw(lambda a, b: a * b, *inputs, gradients=True))
@@ -119,6 +124,7 @@ def test_a_training_step_shows_its_backward_pass_and_optimizer_as_one_node_each(
         (lambda x: x.mean(axis=1), "axis=1"),
         (lambda x: td.concatenate([x, x], axis=2), "axis=2"),
         (lambda x: x[:, 1, 1:5:2, ::-1], "[:, 1, 1:4:2, 5::-1]"),
+        (lambda x: (y := x * 2, y.__setitem__((0, 1), 5))[0], "into [0, 1]"),
         (lambda x: x[:, :, 2:][:, :, 1:3], "[:, :, 3:5]"),
     ],
 )
@@ -154,6 +160,17 @@ def test_derivatives_show_each_product_and_sum_of_the_chain_rule():
     assert "divide(4, x {-1 × -0.4444 = 0.4444})" in str(drawing)
     assert "grad 0.4444 + 3 + 3 = 6.444" in drawing.render("svg").decode()
     assert x.grad is None
+
+
+def test_hooks_leave_no_gradient_behind_and_are_not_taught_as_the_chain_rule():
+    hidden = variable(2.0, "x") * 3
+    hidden.retain_grad()
+    assert "grad 6 + 6 = 12" in str(td.draw(hidden * hidden, derivatives=True))
+    assert hidden.grad is None
+    hidden.register_hook(lambda gradient: -gradient)
+    assert "grad -36" in str(td.draw(hidden * hidden, gradients=True))
+    with pytest.raises(ValueError, match="hooks"):
+        td.draw(hidden * hidden, derivatives=True)
 
 
 def test_derivatives_of_small_arrays_are_slopes_or_jacobians():

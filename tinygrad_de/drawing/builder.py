@@ -51,7 +51,7 @@ def operation_title(op: Primitive, attributes: dict[str, Any]) -> str:
         is_plain = {*left} & {*right} == summed and min(len(left), len(right)) <= 2
         if len(summed) == 1 and (is_plain or summed == {left[-1]} == {right[-2:][0]}):
             return "matmul"
-    return op.name
+    return "copy" if op.name == "identity" else op.name
 
 
 def _chain(scope: Scope | None) -> list[Scope]:
@@ -202,7 +202,7 @@ class Builder:
         vertex.edges = [Edge(source, str(slot) if is_ordered else "") for slot, source in enumerate(inputs, 1)]
         vertex.group, vertex.key = group, settings.key_of(op, attributes)
         if attributes:
-            vertex.settings = settings.of_primitive(op, attributes, inputs[0].shape if inputs else None)
+            vertex.settings = settings.of_primitive(op, attributes, [x.shape or () for x in (*inputs, vertex)])
             vertex.varying = attributes.get("starts", ())
         if op.name in _SAME_STATISTICS and inputs and not isinstance(inputs[0].facts.values, np.ndarray):
             vertex.facts.values = inputs[0].facts.values

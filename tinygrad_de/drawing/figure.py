@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from dataclasses import dataclass
 
@@ -50,7 +51,7 @@ class Figure:
             sizes = {box.name: geometry.turned(box.area.size).real for box in geometry.boxes}
             for box in geometry.boxes:
                 box.title_size, box.look = titles.setdefault(box.name, (box.title_size, box.look))
-            self._shape(geometry)
+            geometry = self._shaped(geometry)
             # A wider box makes room between edges that run down through its top, but not beside one that runs along it.
             crowded = place_titles(geometry, anywhere=self.runs_right or attempt == _MOST_LAYOUTS - 1)
             if not crowded:
@@ -60,16 +61,21 @@ class Figure:
         self._add_captions(geometry)
         return geometry
 
-    def _shape(self, geometry: Geometry) -> None:
+    def _shaped(self, geometry: Geometry) -> Geometry:
         size = geometry.extent().size
         if self.bottom is not None:
             wrapping.bend(geometry, self.bottom, [skip[:2] for skip in self.skips])
             geometry.arrows += [geometry.straight(*skip) for skip in self.skips]
         elif self.page is not None:
-            if geometry.turned(size).real > self.page.real or geometry.turned(size).imag > self.page.imag:
-                wrapping.wrap(geometry, wrapping.best_columns(size, geometry.turned(self.page)))
+            # Columns are cut where few edges cross, so they differ in length, and one more may fit better.
+            columns, wrapped = wrapping.best_columns(size, geometry.turned(self.page)), [geometry]
+            for count in (columns, columns + 1):
+                wrapped.append(copy.deepcopy(geometry))
+                wrapping.wrap(wrapped[-1], count)
+            return max(wrapped, key=self._scale)
         elif size.imag > max(_LONGEST_STRIP, _SLENDER * size.real):
             wrapping.wrap(geometry, wrapping.best_columns(size, geometry.turned(_ANY_PAGE)))
+        return geometry
 
     def _add_captions(self, geometry: Geometry) -> None:
         area = Rectangle.around(*map(geometry.turned, geometry.extent().corners))
@@ -87,7 +93,10 @@ class Figure:
 
     def scale(self) -> float:
         """By how much the arranged picture must shrink to fit its page."""
-        size = self.geometry.turned(self.geometry.extent().size) + complex(2, 2) * PADDING
+        return self._scale(self.geometry)
+
+    def _scale(self, geometry: Geometry) -> float:
+        size = geometry.turned(geometry.extent().size) + complex(2, 2) * PADDING
         return 1.0 if self.page is None else min(1.0, self.page.real / size.real, self.page.imag / size.imag)
 
 

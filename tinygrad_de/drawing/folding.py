@@ -11,7 +11,7 @@ from tinygrad_de.drawing.diagram import NATIVE, STATE_ROLES, Diagram, Edge, Grou
 from tinygrad_de.drawing.facts import statistics
 from tinygrad_de.drawing.settings import describe_slice
 
-_REARRANGEMENTS = ("slice", "reshape", "transpose", "broadcast")
+_REARRANGEMENTS = ("slice", "reshape", "transpose", "broadcast", "copy")
 _LISTED_OPERATIONS, _LINE_WIDTH = 3, 52
 
 
@@ -208,7 +208,7 @@ def _as_update(closed: Vertex) -> None:
 
 def _slots(group: Group, members: list[Vertex], sources: list[Vertex]) -> dict[Vertex, str]:
     """Which operand each source is: as in the call if that is known, or else as in the one step that combines them."""
-    signals = [source for source in dict.fromkeys(sources) if source.role not in STATE_ROLES]
+    signals = [source for source in dict.fromkeys(sources) if source.role not in STATE_ROLES and not source.is_update]
     if len(signals) < 2 or group.kind not in ("module", "composite"):
         return {}
     if all(source.serial in group.operands for source in signals):

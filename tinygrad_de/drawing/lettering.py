@@ -58,6 +58,6 @@ def place_numerals(geometry: Geometry) -> None:
                 outside = max(
                     area.left - place.real, place.real - area.right, area.top - place.imag, place.imag - area.bottom
                 )
-                return min(outside, 5) + min(sorted(abs(place - other) for other in others)[1:2] or [20.0])
+                return 3 * min(outside, 5) + min(sorted(abs(place - other) for other in others)[1:2] or [20.0])
 
             arrow.numeral = max([arrow.tip - way * (8 + side) for side in (6.5j, -6.5j)], key=room)

@@ -22,6 +22,8 @@ _NEVER_SHOWN = (
 """The shapes tell the sizes, and whether a layer trains shows in its operations."""
 _SIZES = ("shape", "extents", "size", "starts")
 _PLAIN = (int, float, str, tuple, list, dict, np.generic, np.dtype, type(None))
+_PLACED = {"slice": (-1, 0), "embed": (0, -1), "update": (1, -1)}
+"""For the operations between a part and a whole, which of their shapes those two have."""
 _MOST_SETTINGS = 6
 
 
@@ -70,15 +72,17 @@ def of_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     return _describe({**dict(zip(defaults, args)), **kwargs}, defaults)
 
 
-def of_primitive(op: Primitive, attributes: Mapping[str, Any], shape: Shape | None) -> str:
-    """`shape` is that of the first input."""
-    if "starts" in attributes and op.name != "embed" and "shape" in attributes and shape is not None:
-        return describe_slice(attributes["starts"], attributes["steps"], attributes["shape"], shape)
+def of_primitive(op: Primitive, attributes: Mapping[str, Any], shapes: Sequence[Shape]) -> str:
+    """`shapes` are those of the inputs, and then that of the result."""
+    if op.name in _PLACED and len(shapes) > 1:
+        part, whole = (shapes[position] for position in _PLACED[op.name])
+        place = describe_slice(attributes["starts"], attributes["steps"], part, whole)
+        return place if op.name == "slice" else f"into {place}"
     if op.name == "transpose":
         return f"axes={attributes['axes']}"
     if op.family == "reduction":
         axes = attributes["axes"]
-        return "" if len(axes) in (0, len(shape or ())) else f"axis={axes[0] if len(axes) == 1 else axes}"
+        return "" if len(axes) in (0, len(shapes[0])) else f"axis={axes[0] if len(axes) == 1 else axes}"
     if "strides" in attributes:
         found = {
             "window": attributes.get("sizes"),

@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
+from tinygrad_de.arrays.gradients import _Retained
 from tinygrad_de.arrays.random import STATE
 from tinygrad_de.drawing.builder import Builder, place_sums_of_gradients, set_gradient
 from tinygrad_de.drawing.diagram import Diagram, Edge, Group, Vertex
@@ -21,6 +23,7 @@ from tinygrad_de.engine.graph import LEAF, Node, ancestors
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.nn.module import Module
+from tinygrad_de.nn.restoring import restoring
 from tinygrad_de.nn.signatures import argument_names
 from tinygrad_de.ops import Spec
 from tinygrad_de.ops.elementwise import IDENTITY
@@ -87,7 +90,8 @@ def _complete(
         )
     if gradients or (gradients is None and not is_freed):
         _measure(outputs, vertices)
-    if is_small(diagram):
+    # A hook may change a gradient, and the chain rule alone would then give other numbers than backward.
+    if is_small(diagram) and all(isinstance(hook, _Retained) for node in vertices for hook in node.hooks):
         for node, vertex in vertices.items():
             if node.op is not LEAF:
                 vertex.facts.node = copy.copy(node)  # A later `backward` frees the values of the original.
@@ -96,7 +100,8 @@ def _complete(
 def _measure(outputs: Sequence[Tensor], vertices: Mapping[Node, Vertex]) -> None:
     """Give each vertex the gradient of the sum of `outputs`. Changes no `.grad`."""
     nodes = [node for node in vertices if node.tracked and type(node.output) is not tuple]
-    with using(recording=False):
+    # A hook may write, as that of retain_grad does. Watching for that slows the sweep, so it is done only then.
+    with using(recording=False), restoring() if any(node.hooks for node in nodes) else nullcontext():
         seeds = [Tensor(1, dtype=y.dtype, device=y.device).broadcast_to(y.shape) for y in outputs]
         found = autodiff.gradients(outputs, seeds, [wrap(node.output, node) for node in nodes], create_graph=False)
     for node, gradient in zip(nodes, found):
@@ -149,7 +154,7 @@ def from_call(
             vertex = builder.operation(step.op, step.attributes, inputs, array, step.scope, step.update)
             vertex.name = (tensor.name if tensor._value is array else node and node.name) or ""
             vertex.tracked, vertex.facts.site, vertex.facts.seconds = node is not None, step.site, step.seconds
-            if step.op is IDENTITY and node is None:
+            if step.op is IDENTITY and node is None and inputs[0].tracked:
                 vertex.title = "detach"
         vertex.serial = position
         vertices.append(vertex)

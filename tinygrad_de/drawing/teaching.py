@@ -97,8 +97,8 @@ def show_derivatives(diagram: Diagram) -> None:
     if not can_teach(diagram):
         raise ValueError(
             f"draw: derivatives=True needs a graph of at most {MOST_OPERATIONS} operations on at most {MOST_ELEMENTS} "
-            "elements each, which requires a gradient and still has its values. Draw a smaller part, before "
-            "backward(), or pass gradients=True"
+            "elements each, which requires a gradient, has no hooks and still has its values. Draw a smaller part, "
+            "before backward(), or pass gradients=True"
         )
     lesson, products = teach(diagram), dict[Vertex, list[str]]()
     for vertex, position, slope, is_jacobian, product, _ in lesson.terms:

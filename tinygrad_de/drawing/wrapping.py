@@ -226,6 +226,7 @@ def _rejoin(box: Box, parts: list[Box], geometry: Geometry, turn: bool) -> list[
     if not (turn and len(parts) == 2):
         return parts
     area = Rectangle.around(*parts[0].area.corners, *parts[1].area.corners)
+    area = area._replace(bottom=area.bottom + 24)  # Room for the edges that join the arms.
     if any(area.meets(node.area) for name, node in geometry.nodes.items() if name not in box.members):
         return [parts[0], replace(parts[1], look=parts[1].look | {"label": ""})]  # That arm has no room for a title.
     return [replace(parts[0], area=area, members=box.members)]
