@@ -9,6 +9,7 @@ import ctypes
 import dis
 import functools
 import gc
+import opcode
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -39,7 +40,7 @@ def _count_of_unshared() -> int:
 
 UNSHARED = _count_of_unshared()
 count_references = sys.getrefcount
-"""Of an array that only its cell and one variable hold, this gives `UNSHARED + 1`, or more under a debugger."""
+"""Of `cell._value`, it gives `UNSHARED + 1` if only one variable holds it too, or more under a debugger."""
 
 
 def extra_references(cell: Any) -> int:
@@ -103,11 +104,17 @@ def _locals_to_fast() -> Callable[[FrameType, int], None]:
     return ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(("PyFrame_LocalsToFast", ctypes.pythonapi))
 
 
+def stop_reporting(frame: FrameType) -> None:
+    """Python 3.12.1 crashes if a frame asks for instructions with no trace function while another thread has one."""
+    frame.f_trace_opcodes = False
+
+
 @contextlib.contextmanager
 def tracing_frames(function: Callable[..., Any] | None) -> Iterator[None]:
     """Make `function` this thread's trace function for a block."""
     previous = sys.gettrace()
     sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instructions unless some frame has asked first.
+    stop_reporting(sys._getframe())
     sys.settrace(function)
     try:
         yield
@@ -151,7 +158,7 @@ Action: TypeAlias = tuple[str, Any]
 
 _NO_EFFECT = {
     "CACHE", "COPY_FREE_VARS", "DELETE_FAST", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_FORWARD",
-    "KW_NAMES", "MAKE_CELL", "NOP", "NOT_TAKEN", "PRECALL", "RESUME",
+    "KW_NAMES", "MAKE_CELL", "NOP", "NOT_TAKEN", "PRECALL", "RESUME", "RETURN_CONST",
 }  # fmt: skip
 _WITH_NAME = {
     "LOAD_DEREF": "load_cell", "LOAD_NAME": "load_name", "LOAD_CONST": "push", "LOAD_SMALL_INT": "push",
@@ -162,8 +169,8 @@ _WITH_NAME = {
     "LOAD_CLASSDEREF": "load_cell", "COMPARE_OP": "compare",
 }  # fmt: skip
 _WITH_ONE_RESULT = (
-    "BINARY_SLICE", "BUILD_", "CALL_INTRINSIC_1", "CONTAINS_OP", "GET_ITER", "LIST_TO_TUPLE", "MAKE_FUNCTION",
-    "TO_BOOL", "UNARY_",
+    "BINARY_SLICE", "BUILD_", "CALL_INTRINSIC_1", "CONTAINS_OP", "CONVERT_VALUE", "FORMAT_", "GET_ITER",
+    "LIST_TO_TUPLE", "LOAD_CLOSURE", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE", "TO_BOOL", "UNARY_",
 )  # fmt: skip
 
 
@@ -197,6 +204,8 @@ def _actions(instruction: dis.Instruction) -> list[Action]:
         return [("load_attribute", value), *(null if for_call else [])]
     if name == "LOAD_SUPER_ATTR":
         return [("call_super", None), ("load_attribute", value), *(null if number & 1 else [])]
+    if name == "LOAD_COMMON_CONSTANT":
+        return [("push", getattr(opcode, "_common_constants")[number])]  # noqa: B009 (older Pythons lack it)
     if name == "IMPORT_FROM":
         return [("copy", 1), ("load_attribute", value)]
     if name in ("CALL", "CALL_KW"):

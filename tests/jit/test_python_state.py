@@ -17,7 +17,7 @@ import tinygrad_de as td
 from tests.jit.twins import agree, training_step
 from tinygrad_de import nn, optim
 from tinygrad_de.jitting import cache, specialisation
-from tinygrad_de.watching import places, watcher
+from tinygrad_de.watching import ledger, places
 
 SCALE = 1
 
@@ -407,7 +407,7 @@ def test_a_huge_array_is_never_copied(monkeypatch):
 
 
 def test_too_much_reachable_state_is_refused(monkeypatch):
-    monkeypatch.setattr(watcher, "MAX_PLACES", 200)
+    monkeypatch.setattr(ledger, "MAX_PLACES", 200)
     pairs = [[n] for n in range(500)]
     with pytest.raises(td.TraceError, match=r"more than 200 Python values, such as pairs\["):
         td.jit(lambda x: x * max(pairs)[0])(td.ones(2))

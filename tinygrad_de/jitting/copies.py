@@ -13,9 +13,9 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 from tinygrad_de.cpython import is_immutable_class
+from tinygrad_de.watching.ledger import referent
 from tinygrad_de.watching.places import Attributes, Field
 from tinygrad_de.watching.values import ABSENT, MAPPINGS, SEQUENCES, built_in_base, parts_of, refill
-from tinygrad_de.watching.watcher import referent
 
 _COPYABLE = (object, SimpleNamespace, ModuleType, *MAPPINGS[:2], *SEQUENCES, defaultdict)
 

@@ -15,6 +15,7 @@ from tinygrad_de.jitting.slots import Slot
 from tinygrad_de.jitting.source import Source
 from tinygrad_de.jitting.standins import FloatStandIn
 from tinygrad_de.watching import places
+from tinygrad_de.watching.ledger import is_opened
 from tinygrad_de.watching.places import Place
 from tinygrad_de.watching.purity import Trust, trust_of
 from tinygrad_de.watching.values import (
@@ -29,7 +30,6 @@ from tinygrad_de.watching.values import (
     same,
     same_contents,
 )
-from tinygrad_de.watching.watcher import is_opened
 
 _EMPTY = ()
 
@@ -97,6 +97,8 @@ class Guards:
                 source.miss_if(f"type({source.constant(value)}) is not {source.constant(type(value))}", place.path)
 
     def _attributes(self, place: Place, owner: str) -> None:
+        if place.value is ABSENT:
+            return
         runs_code = type(type(place.owner).__getattribute__) is FunctionType
         table = self.source.call(places.Attributes.get, owner, "None") if runs_code else f"{owner}.__dict__"
         if id(place.value) in self.found:

@@ -21,10 +21,11 @@ from tinygrad_de.jitting.standins import AnyStandIn, FloatStandIn, Operation
 from tinygrad_de.programs.capture import trace_call
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.trees import MAX_DEPTH
+from tinygrad_de.watching.ledger import is_opened
 from tinygrad_de.watching.places import Cached, Field, Place
 from tinygrad_de.watching.session import is_log, refuse_counters, run_watched
 from tinygrad_de.watching.values import ABSENT, all_atoms, built_in_base, is_atom, parts_of, refill, same, same_contents
-from tinygrad_de.watching.watcher import Watcher, is_opened
+from tinygrad_de.watching.watcher import Watcher
 from tinygrad_de.writes.parts import SHIFTED
 from tinygrad_de.writes.ties import sources_of
 

@@ -220,7 +220,7 @@ class Writer:
         array, last = source.let(f"{cell}._value", subject), source.memory(_nothing)
         needed, arguments = f"{array} is not {last}()", [cell]
         if method != "settle":
-            count = source.call(count_references, array)
+            count = source.call(count_references, f"{cell}._value")
             needed += f" or {count} != {UNSHARED + 1}"
             arguments.append(f"{count} == {UNSHARED + 1}")
         slow = source.call(getattr(Slot, method), source.constant(Slot.of(symbol)), *arguments)

@@ -1,7 +1,7 @@
 """Watching Python code run, to learn which outside state it reads and changes, and to refuse what cannot be repeated.
 
 `session` receives the interpreter's events, and `frames` follows each instruction. They report to a `Watcher`, which
-keeps a list of `places`. `purity` says which code may be trusted. They load on first use.
+is a `ledger` of `places` that can do a `lookup`. `purity` says which code may be trusted. They load on first use.
 """
 
 from collections import deque

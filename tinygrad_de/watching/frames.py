@@ -21,10 +21,11 @@ from tinygrad_de.cpython import actions_of, is_immutable_class, variables_of
 from tinygrad_de.engine.modes import MODE, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.watching import purity, sift
+from tinygrad_de.watching.ledger import TENSOR, UNKNOWN, referent
 from tinygrad_de.watching.places import Field, Item, Member, Query
 from tinygrad_de.watching.purity import PACKAGE
 from tinygrad_de.watching.values import ABSENT, built_in_base
-from tinygrad_de.watching.watcher import TENSOR, UNKNOWN, Watcher, referent
+from tinygrad_de.watching.watcher import Watcher
 
 _NULL: Any = type("Null", (), {})()
 """The empty slot that the interpreter keeps beside a function that it is about to call."""

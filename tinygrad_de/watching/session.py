@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-from tinygrad_de.cpython import Pausable, cached_results, reachable, tracing_frames, variables_of
+from tinygrad_de.cpython import Pausable, cached_results, reachable, stop_reporting, tracing_frames, variables_of
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor
@@ -20,10 +20,11 @@ from tinygrad_de.programs.replay import tracing
 from tinygrad_de.programs.trees import flatten
 from tinygrad_de.watching import purity
 from tinygrad_de.watching.frames import Follower
+from tinygrad_de.watching.ledger import is_opened
 from tinygrad_de.watching.places import Argument, Contents, Field, Place, Whole
 from tinygrad_de.watching.purity import Trust
 from tinygrad_de.watching.values import ABSENT, all_atoms, is_atom, same
-from tinygrad_de.watching.watcher import Watcher, is_opened
+from tinygrad_de.watching.watcher import Watcher
 
 _TRUST: dict[CodeType, Trust] = {}
 _MOST_CODES = 20_000
@@ -98,6 +99,8 @@ class _Frame:
                     follower.watcher.use(value)
                 else:
                     caller.stack[-1] = value
+        if event == "return":
+            stop_reporting(frame)
         return self
 
 
