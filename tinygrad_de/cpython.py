@@ -104,17 +104,22 @@ def _locals_to_fast() -> Callable[[FrameType, int], None]:
     return ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(("PyFrame_LocalsToFast", ctypes.pythonapi))
 
 
-def stop_reporting(frame: FrameType) -> None:
-    """Python 3.12.1 crashes if a frame asks for instructions with no trace function while another thread has one."""
-    frame.f_trace_opcodes = False
+def stop_reporting(frame: FrameType | None, *, callers_too: bool = False) -> None:
+    """Python 3.12 crashes if a frame asks for instructions with no trace function while another thread has one."""
+    while frame is not None:
+        frame.f_trace_opcodes = False
+        frame = frame.f_back if callers_too else None
 
 
 @contextlib.contextmanager
-def tracing_frames(function: Callable[..., Any] | None) -> Iterator[None]:
+def tracing_frames(function: Callable[..., Any]) -> Iterator[None]:
     """Make `function` this thread's trace function for a block."""
-    previous = sys.gettrace()
-    sys._getframe().f_trace_opcodes = True  # Python 3.12 reports no instructions unless some frame has asked first.
-    stop_reporting(sys._getframe())
+    previous, frame = sys.gettrace(), sys._getframe()
+    sys.settrace(function)
+    # Python 3.12 reports no instructions unless some frame has asked before the trace function was set.
+    frame.f_trace_opcodes = True
+    frame.f_trace_opcodes = False
+    del frame
     sys.settrace(function)
     try:
         yield

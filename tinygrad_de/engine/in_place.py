@@ -41,9 +41,11 @@ def _is_private(x: Tensor, known_holders: int) -> bool:
     return x._value.flags.owndata or type(x._value.base) is Block
 
 
-def suits_in_place(node: Node, needed: Sequence[bool]) -> bool:
+def suits_in_place(node: Node, totals: dict[Node, Any], needed: Sequence[bool]) -> bool:
     """Whether a node reads or writes part of a large tensor. Its plain rule would make a loop of them quadratic."""
     if node.op not in (SLICE, GATHER, UPDATE, PUT) or not needed[0]:
+        return False
+    if node.op in (SLICE, GATHER) and node.parents[0] not in totals:
         return False
     if not current_mode().plain:  # The compiler adds up the slices of other tensors by itself.
         is_written = node.op is UPDATE or (node.op is SLICE and node.parents[0].op.overwrite is not None)  # type: ignore[union-attr]
@@ -67,11 +69,7 @@ def gradients_in_place(node: Node, grad: Tensor, totals: dict[Node, Any], needed
             part = apply(GATHER, apply(RESHAPE, grad, shape=(grad.size,)), *index)
         nothing = Tensor(0, dtype=grad.dtype, device=grad.device).broadcast_to(part.shape)
         return [apply_over(op, grad, nothing, *index, **place), part, None]
-    total = totals.get(source)
-    if total is None:
-        total = Tensor(0, dtype=grad.dtype, device=grad.device).broadcast_to(node.values[0].shape)
-    else:
-        totals[source] = None
+    total, totals[source] = totals[source], None
     if op is GATHER:
         return [apply_over(SCATTER_ONTO, total, grad, wrap(node.values[1])), None]
     part = apply(SLICE, total, **place) + grad

@@ -160,9 +160,9 @@ def _pass_on_tensors(node: Node, pending: Pending, owned: set[Node], needed: lis
         return
     grad = _as_tensors(totals.pop(node))
     with using(recording=False):
-        if source is not None and suits_in_place(node, needed):
+        if source is not None and suits_in_place(node, pending.totals, needed):
             boxed = {}
-            if node.op is GATHER and source in totals:
+            if node.op is GATHER:
                 boxed[source], totals[source] = _as_tensors(totals[source]), None
             pieces = gradients_in_place(node, grad, boxed, needed)
             owned.add(source)

@@ -36,7 +36,7 @@ def sweep(seeds: Sequence[tuple[Node, Tensor]], wanted: Container[Node] | None, 
             continue
         passed.append(node)
         needed = needed_inputs(node, wanted)
-        if suits_in_place(node, needed):
+        if suits_in_place(node, pending.totals, needed):
             pieces = gradients_in_place(node, grad, pending.totals, needed)
         else:
             pieces = input_gradients(node, grad, needed) if any(needed) else ()

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tinygrad_de.cpython import is_immutable_class, stop_reporting
+from tinygrad_de.cpython import is_immutable_class
 from tinygrad_de.engine.modes import Site, user_site
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
@@ -128,8 +128,6 @@ class Ledger(ABC):
 
     def refuse(self, reason: str, culprit: Any) -> NoReturn:
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_trace_opcodes]
-        for frame in frames:  # An error from a trace function switches it off.
-            stop_reporting(frame)
         frames = [frame for frame in frames if trust_in(frame.f_globals) is Trust.WATCHED]
         sites = dict.fromkeys(str(Site(x.f_code.co_filename, x.f_lineno)) for x in frames[:3] + frames[-1:])
         place = culprit if isinstance(culprit, Place) else self.found.get(id(culprit))
@@ -296,6 +294,12 @@ class Ledger(ABC):
         """The outside cells that a frame's variable may be. A frame shows only their contents."""
         pairs = [(f, i) for f, i in self._cells.get(name, ()) if Field.get(Closure.get(f, i), "cell_contents") is value]
         return [self.read(Closure, function, index) for function, index in pairs]
+
+    def member(self, kind: type, name: str) -> Any:
+        if is_immutable_class(kind):
+            return Member.get(kind, name)
+        self.know_class(kind)
+        return self.read(Member, kind, name)
 
     def know_class(self, kind: type) -> None:
         """Python calls some methods by itself, as it does `__call__`. They are recognised by their code."""

@@ -39,12 +39,6 @@ _SHAPE = ("shape", "ndim", "dtype", "size")
 class Lookup(Ledger):
     """An attribute of an object that cannot be named is read from all the `_exposed` ones, which have been used."""
 
-    def member(self, kind: type, name: str) -> Any:
-        if is_immutable_class(kind):
-            return Member.get(kind, name)
-        self.know_class(kind)
-        return self.read(Member, kind, name)
-
     def attribute(self, owner: Any, name: str) -> Any:
         """`owner.name`. If that runs Python code, the result is UNKNOWN and the code is watched in its turn."""
         kind = type(owner)

@@ -88,20 +88,26 @@ class _Frame:
         self.followers, self.callers = followers, callers
 
     def __call__(self, frame: FrameType, event: str, value: Any) -> _Frame:
-        for follower in self.followers:
-            if event == "opcode":
-                follower.step(frame)
-            elif event == "exception":
-                follower.stack.clear()
-            elif event == "return":
-                caller = next((x for x in self.callers if x.watcher is follower.watcher and x.stack), None)
-                if caller is None:
-                    follower.watcher.use(value)
-                else:
-                    caller.stack[-1] = value
-        if event == "return":
-            stop_reporting(frame)
+        try:
+            for follower in self.followers:
+                if event == "opcode":
+                    follower.step(frame)
+                elif event == "exception":
+                    follower.stack.clear()
+                elif event == "return":
+                    self._hand_back(follower.watcher, value)
+                    stop_reporting(frame)
+        except BaseException:  # An error from a trace function switches it off.
+            stop_reporting(frame, callers_too=True)
+            raise
         return self
+
+    def _hand_back(self, watcher: Watcher, result: Any) -> None:
+        caller = next((x for x in self.callers if x.watcher is watcher and x.stack), None)
+        if caller is None:
+            watcher.use(result)
+        else:
+            caller.stack[-1] = result
 
 
 def run_watched(watcher: Watcher, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
