@@ -6,6 +6,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
 from tinygrad_de.compiler.cpu.target import host
+from tinygrad_de.compiler.cpu.tiers import Family
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.engine.tensor import read
 from tinygrad_de.programs.program import Program
@@ -30,7 +31,7 @@ def plan_of(function, arrays, in_place=None, target=None):
     return plan_for(prepare(program)[0], in_place or {}, target or host()), program, values
 
 
-def run_natively(function, arrays, in_place=None, target=None, threads=2, patience=0):
+def run_natively(function, arrays, in_place=None, target=None, threads=2, general=False):
     """The function's results. Every array has a margin, which must come back untouched."""
     in_place, target = in_place or {}, target or host()
     plan, program, values = plan_of(function, arrays, in_place, target)
@@ -39,7 +40,9 @@ def run_natively(function, arrays, in_place=None, target=None, threads=2, patien
     arguments = [block[32:-32].reshape(x.shape) for block, x in zip(blocks, values + fresh)]
     for argument, value in zip(arguments, values):
         argument[...] = value
-    launcher = Launcher(plan, target, threads, patience)
+    family = Family()
+    family.members = 100 if general else 0
+    launcher = Launcher(plan, target, threads, family)
     if launcher.call(tuple(arguments)):
         for argument, value in zip(arguments, values):
             np.testing.assert_array_equal(argument, value)

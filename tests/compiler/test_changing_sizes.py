@@ -9,6 +9,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.compiler.programs import random_network, run_natively
 from tinygrad_de.compiler.cpu import arenas, launcher, machine_code, tiers
+from tinygrad_de.native import fused
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def loads(monkeypatch):
     """Nothing has been compiled yet. The list grows by one for each wait for LLVM."""
     sources, load = [], machine_code.load
     monkeypatch.setattr(machine_code, "_CACHE", machine_code._Cache())
-    monkeypatch.setattr(launcher, "_SEEN", type(launcher._SEEN)())
+    tiers._family.cache_clear()
     monkeypatch.setattr(machine_code, "load", lambda source, target: sources.append(source) or load(source, target))
     return sources
 
@@ -31,7 +32,7 @@ def only_general_code(monkeypatch):
 def test_general_code_gives_the_bits_of_tuned_code(seed, monkeypatch):
     tuned = run_natively(*random_network(seed))
     only_general_code(monkeypatch)
-    np.testing.assert_equal(run_natively(*random_network(seed), threads=3, patience=100), tuned)
+    np.testing.assert_equal(run_natively(*random_network(seed), threads=3, general=True), tuned)
 
 
 def gradients(x, weight):
@@ -46,7 +47,7 @@ def test_general_code_made_for_one_size_gives_those_bits_at_others(monkeypatch):
     cases = [[random.normal(size=(5, 6, n, 50 - n)), random.normal(size=(9, 6, 3, 3))] for n in (9, 14, 23, 38)]
     tuned = [run_natively(gradients, arrays) for arrays in cases]
     only_general_code(monkeypatch)
-    np.testing.assert_equal([run_natively(gradients, arrays, patience=100) for arrays in cases], tuned)
+    np.testing.assert_equal([run_natively(gradients, arrays, general=True) for arrays in cases], tuned)
 
 
 @pytest.mark.filterwarnings("ignore:td.jit")
@@ -63,11 +64,20 @@ def test_new_sizes_stop_waiting_for_llvm_and_one_that_stays_is_tuned(loads):
     assert len(loads) == before + 1
 
 
+def test_eager_layers_of_sequences_need_few_plans_for_many_lengths(monkeypatch):
+    plans, compile_strided = [], fused.compile_strided
+    monkeypatch.setattr(fused, "compile_strided", lambda *x, **y: plans.append(1) or compile_strided(*x, **y))
+    for length in range(65, 80):
+        x = F.gelu(F.layer_norm(td.ones((1, length, 72)), 72))
+        F.cross_entropy(F.scaled_dot_product_attention(x, x, x)[0], td.zeros(length, dtype="int64"))
+    assert len(plans) == 4
+
+
 def test_general_code_names_a_bad_index(monkeypatch):
     only_general_code(monkeypatch)
     for rows in (7, 9):
         with pytest.raises(IndexError, match=f"{rows} is out of range"):
-            run_natively(lambda x, i: [x[i]], [np.ones((rows, 5)), np.arange(rows + 1)], patience=100)
+            run_natively(lambda x, i: [x[i]], [np.ones((rows, 5)), np.arange(rows + 1)], general=True)
 
 
 def test_compiled_code_keeps_to_its_budget_and_stays_valid_while_in_use(loads, monkeypatch):

@@ -9,9 +9,12 @@ import pytest
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
+from tinygrad_de.engine.graph import ancestors
 from tinygrad_de.engine.modes import observing
 from tinygrad_de.native import choice, native
 
+td.manual_seed(0)
+RECURRENT = td.nn.GRU(3, 8, bidirectional=True).to(dtype="float64")
 CASES = {
     "conv": (lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1), [(9, 3, 15, 13), (5, 3, 3, 2), (5,)]),
     "transposed": (lambda x, w: F.conv_transpose2d(x, w, stride=2), [(9, 3, 15, 13), (3, 4, 3, 3)]),
@@ -21,6 +24,12 @@ CASES = {
     "norm": (lambda x, w: F.layer_norm(x.T, 130, weight=w), [(130, 300), (130,)]),
     "gelu": (lambda x: F.softmax(F.gelu(x), 0), [(130, 300)]),
     "batch norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), [(37, 5, 14, 13), (5,), (5,)]),
+    # The lengths of these are padded.
+    "rows": (lambda x, w: F.gelu(F.rms_norm(F.layer_norm(x, 30, w, eps=0), 30)), [(3, 29, 30), (30,)]),
+    "labels": (lambda x: F.cross_entropy(x, np.arange(77) % 40, ignore_index=3, label_smoothing=0.1), [(77, 40)]),
+    "causal": (lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), [(9, 37, 16), (9, 19, 16), (9, 19, 3)]),
+    "masked": (F.scaled_dot_product_attention, [(9, 37, 16), (9, 19, 16), (9, 19, 3), (37, 19)]),
+    "recurrent": (lambda x: RECURRENT(x)[0] * RECURRENT(x)[1].sum(), [(19, 9, 3)]),
 }
 
 
@@ -40,7 +49,8 @@ def derivatives(function, arrays):
 def test_native_layers_equal_plain_ones_to_second_order_and_repeat_exactly(name):
     function, shapes = CASES[name]
     arrays = [np.random.default_rng(seed).normal(size=shape) for seed, shape in enumerate(shapes)]
-    assert function(*[td.Tensor(x, requires_grad=True) for x in arrays])._node.op.family == "heavy"
+    result = function(*[td.Tensor(x, requires_grad=True) for x in arrays])
+    assert any(node.op.family == "heavy" for node in ancestors([result._node]))
     first = derivatives(function, arrays)
     with observing(lambda op, inputs, attributes, proceed: proceed(*inputs)):
         plain = derivatives(function, arrays)

@@ -76,7 +76,7 @@ def _describe(origins: list[Symbol], paths: dict[int, dict[int, str]]) -> tuple[
         ops.append(f"{name} backward" if place.rule_of else name)
         modules.append(place.module_name(paths))
         lines.append(forward.site)
-    return _distinct(ops), _distinct(modules), _distinct(lines)
+    return _distinct(ops) or ["copy"], _distinct(modules), _distinct(lines)
 
 
 def _distinct(items: list[Any]) -> list[Any]:

@@ -67,11 +67,11 @@ def compile_program(program: Program, in_place: Mapping[int, int]) -> Executable
 
         staged = Staged(simplify(program)[0], in_place)
         return Executable(staged.call, staged.error)
-    from tinygrad_de.compiler.cpu import launcher, target
+    from tinygrad_de.compiler.cpu import launcher, target, tiers
 
     host = target.host()
     plan = launcher.plan_for(prepare(program)[0], in_place, host)
-    native = launcher.Launcher(plan, host, get_num_threads(), launcher.patience_for(program))
+    native = launcher.Launcher(plan, host, get_num_threads(), tiers.join_family(program))
     return Executable(native.call, native.error)
 
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from tinygrad_de.arrays.arguments import as_count
-from tinygrad_de.arrays.creation import arange, zeros
+from tinygrad_de.arrays.creation import arange, ones, zeros
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.joining import concatenate, split, stack
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, checked_lengths, one_of
 from tinygrad_de.nn.init import uniform_parameter
@@ -57,6 +58,15 @@ def _run(
     if active is None:
         return scan(functools.partial(_step, kind, weight, bias), start, x, reverse=reverse)
     return scan(functools.partial(_masked_step, kind, weight, bias), start, (x, active), reverse=reverse)
+
+
+def _run_at_round_length(x: Tensor, active: Tensor | None, *others: Any) -> Any:
+    length, padded = len(x), rounded(len(x), x, WINDOWED)
+    if padded == length:
+        return _run(x, active, *others)
+    active = ones((length, *[1] * (x.ndim - 1)), dtype="bool") if active is None else active
+    final, outputs = _run(resized(x, 0, padded), resized(active, 0, padded), *others)
+    return final, resized(outputs, 0, length)
 
 
 class _Recurrence(Module):
@@ -201,7 +211,7 @@ class _Layers(_Recurrence):
                 # One large product for all the steps is faster than a small one in each.
                 projected = F.linear(y, weight_ih, bias_ih)
                 recurrence = (self._kind(), weight_hh, bias_hh, bool(backwards))
-                final, output = _run(projected, active, *recurrence, *start)
+                final, output = _run_at_round_length(projected, active, *recurrence, *start)
                 finals.append(final)
                 outputs.append(output)
             y = concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]

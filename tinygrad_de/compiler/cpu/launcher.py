@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from tinygrad_de.compiler.cpu.pacing import Pacer
 from tinygrad_de.compiler.cpu.runtime import runtime
 from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.target import Target
-from tinygrad_de.compiler.cpu.tiers import calls_for
+from tinygrad_de.compiler.cpu.tiers import Family, calls_for
 from tinygrad_de.compiler.expressions import Buffer, View
 from tinygrad_de.compiler.lowering import lower
 from tinygrad_de.compiler.memory import aligned_empty
@@ -32,39 +31,29 @@ from tinygrad_de.programs.program import Program
 _WORTH_THREADS = 150_000  # Cycles. A shorter program loses more by moving its data between cores than it gains.
 _ALWAYS_THREADS = 4_000_000
 _CYCLES_TO_TUNE = 100_000_000  # Of general code, for each kernel: about thrice what LLVM would take.
-_TUNED_AT_ONCE = 4
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-_SEEN: Counter[int] = Counter()
 
 
 def plan_for(program: Program, in_place: Mapping[int, int], target: Target) -> Plan:
     return lower(program, in_place, target.vector_bytes, lambda kernel: estimate(kernel, target))
 
 
-def patience_for(program: Program) -> int:
-    """How many calls a program must get before it is tuned: the more, the more sizes its steps have come in."""
-    if len(_SEEN) > 4096:
-        _SEEN.clear()
-    family = hash(tuple([step.op for step in program.steps]))
-    _SEEN[family] += 1
-    return 0 if _SEEN[family] <= _TUNED_AT_ONCE else _SEEN[family] ** 2 // 8
-
-
 class Launcher:
     """`call` and `error` are those of `Executable`. `call` keeps alive all that native code has addresses of.
 
-    The first `patience` calls may run general code. Tuned code takes over sooner if the calls are long.
+    If its `family` comes in many sizes, it starts on general code. Tuned code takes over sooner if the calls are long.
     """
 
-    def __init__(self, plan: Plan, target: Target, threads: int, patience: int = 0) -> None:
+    def __init__(self, plan: Plan, target: Target, threads: int, family: Family | None = None) -> None:
         cycles = plan.total(lambda kernel: estimate(kernel, target))
         self._target, self._threads = target, threads if cycles >= _WORTH_THREADS else 1
         kernels = [step.kernel for step in plan.all_steps() if isinstance(step, Launch)]
-        self._calls = calls_for(kernels, target, self._threads, general=patience > 0)
+        self._calls = calls_for(kernels, target, self._threads, general=family is not None and family.is_restless())
         with COMPILING:
             self._runtime = runtime()
         general = sum(call.numbers is not None for call in self._calls.values())
-        self._patience = min(patience, int(general * _CYCLES_TO_TUNE / (cycles + 1)) + 1) if general else 0
+        self._family, self._runs = family if general else None, 0
+        self._runs_to_tune = general * _CYCLES_TO_TUNE / (cycles + 1)
         self._parts = max((call.parts for call in self._calls.values()), default=1)
         self._kept: list[Any] = []
         self._raised: list[BaseException] = []
@@ -79,7 +68,7 @@ class Launcher:
 
     @property
     def call(self) -> Callable[[tuple[Any, ...]], int]:
-        if self._parts > 1 or self._borrowed or self._patience:
+        if self._parts > 1 or self._borrowed or self._family:
             return functools.partial(Launcher.run, self)
         call = functools.partial(self._runtime.enter, self._program)
         vars(call)["memory"] = self._calls, self._kept
@@ -87,9 +76,9 @@ class Launcher:
 
     def run(self, arrays: tuple[Any, ...]) -> int:
         """As `call`, which is quicker for a tiny program."""
-        if self._patience:
-            self._patience -= 1
-            if not self._patience:
+        if self._family:
+            self._runs += 1
+            if self._runs > min(self._family.patience(), self._runs_to_tune):
                 self._tune()
         threaded = self._parts > 1 and self._pacer.wants_threads()
         if threaded:
@@ -110,6 +99,7 @@ class Launcher:
         for words, start, kernel in self._launches:
             words[start : start + 2] = calls[kernel].code.address, calls[kernel].parts
             self._parts = max(self._parts, calls[kernel].parts)
+        self._family = None
 
     def time_steps(self, arrays: tuple[Any, ...]) -> list[float]:
         """Run once, and give the seconds of each step of the plan. Loops that run side by side count as the first."""
@@ -180,7 +170,7 @@ class Launcher:
             words += [function, parts, 3 + len(arguments), *arguments]
         table = self._words([*words, 0])
         for step, start in zip(plan.steps, starts):
-            if self._patience and isinstance(step, Launch) and start is not None:
+            if self._family and isinstance(step, Launch) and start is not None:
                 self._launches.append((table, start, step.kernel))
         return table, self._words([arena.ctypes.data, *[0] * len(plan.arguments)]).ctypes.data, starts
 

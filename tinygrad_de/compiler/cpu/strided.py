@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tinygrad_de.compiler.cpu.launcher import Launcher, patience_for
+from tinygrad_de.compiler.cpu.launcher import Launcher
 from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.target import host
+from tinygrad_de.compiler.cpu.tiers import join_family
 from tinygrad_de.compiler.expressions import Buffer, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
 from tinygrad_de.compiler.memory import aligned_scratch
@@ -38,7 +39,7 @@ def compile_strided(
     plan, results = lower_views(
         prepare(program)[0], views, {}, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
     )
-    launcher = Launcher(plan, target, get_num_threads(), patience_for(program))
+    launcher = Launcher(plan, target, get_num_threads(), join_family(program))
     call = launcher.call
     makers = [_maker(x.shape, x.dtype, view) for x, view in zip(program.outputs, results)]
     lock = threading.RLock()  # Loops and range checks keep their working state in the launcher.

@@ -6,6 +6,7 @@ have never been seen, without a wait for LLVM. It is somewhat slower, mostly at 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -14,9 +15,36 @@ from tinygrad_de.compiler.cpu.schedule import Schedule, general_schedule, schedu
 from tinygrad_de.compiler.cpu.target import Target
 from tinygrad_de.compiler.plan import Given, Kernel
 from tinygrad_de.engine.dtypes import INT64
+from tinygrad_de.programs.program import Program
 
+_TUNED_AT_ONCE, _MOST_PATIENCE = 4, 500
 _LARGEST_BUILT_IN = 4
 """Such short axes are mostly a window's taps or an image's colours, which do not change."""
+
+
+class Family:
+    """Programs that look alike but for their sizes, and how many there have been. It decides nothing but speed."""
+
+    def __init__(self) -> None:
+        self.members = 0
+
+    def is_restless(self) -> bool:
+        return self.members > _TUNED_AT_ONCE
+
+    def patience(self) -> int:
+        """How many calls a member must get to be tuned: few among a network's layers, many among a text's lengths."""
+        return min(self.members**2 // 8, _MOST_PATIENCE)
+
+
+def join_family(program: Program) -> Family:
+    family = _family(frozenset(step.op.name for step in program.steps), len(program.outputs))
+    family.members += 1
+    return family
+
+
+@functools.lru_cache(maxsize=1024)
+def _family(primitives: frozenset[str], outputs: int) -> Family:
+    return Family()
 
 
 class Call(NamedTuple):

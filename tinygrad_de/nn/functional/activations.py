@@ -9,6 +9,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
+from tinygrad_de.native.rounding import by_rows
 from tinygrad_de.nn.functional.arguments import floats, one_of
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.reduction import MAX, SUM
@@ -64,23 +65,31 @@ def selu(x: TensorLike) -> Tensor:
     return elu(x, 1.6732632423543772) * 1.0507009873554805
 
 
-@composite
 @native(MANY_OPS)
-def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
-    """x Φ(x), where Φ is the normal distribution function or, with `approximate="tanh"`, its usual approximation."""
-    one_of("gelu", "approximate", approximate, ("none", "tanh"))
-    (x,) = floats(x)
+def _gelu(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     return x / 2 * (1 + erf(x * math.sqrt(0.5)))
 
 
 @composite
+def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
+    """x Φ(x), where Φ is the normal distribution function or, with `approximate="tanh"`, its usual approximation."""
+    one_of("gelu", "approximate", approximate, ("none", "tanh"))
+    (x,) = floats(x)
+    return by_rows(_gelu, MANY_OPS, x, x.shape[-1:], approximate)
+
+
 @native(MANY_PASSES)
+def _silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+@composite
 def silu(x: TensorLike) -> Tensor:
     """x sigmoid(x)."""
     (x,) = floats(x)
-    return x * sigmoid(x)
+    return by_rows(_silu, MANY_PASSES, x, x.shape[-1:])
 
 
 def softplus_pair(x: Tensor) -> tuple[Tensor, Tensor]:

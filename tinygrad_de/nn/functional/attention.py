@@ -13,6 +13,7 @@ from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn.functional.activations import softmax, softmax_parts
 from tinygrad_de.nn.functional.arguments import floats
 from tinygrad_de.nn.functional.dropouts import dropout
@@ -108,6 +109,19 @@ def _in_blocks(
     return concatenate(outputs, axis=-2)
 
 
+def _at_round_lengths(
+    query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor], is_causal: bool
+) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    """More queries and keys, which no real query sees."""
+    length, keys = query.shape[-2], key.shape[-2]
+    more_queries, more_keys = rounded(length, query, WINDOWED), rounded(keys, query, WINDOWED)
+    for axis, count in ((-2, more_queries), (-1, more_keys)):
+        masks = [resized(x, axis, count) if x.ndim >= -axis and x.shape[axis] != 1 else x for x in masks]
+    if more_keys > keys and not (is_causal and length <= keys):
+        masks.append(arange(more_keys) < keys)
+    return resized(query, -2, more_queries), resized(key, -2, more_keys), resized(value, -2, more_keys), masks
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -122,7 +136,11 @@ def attend(
     """The output, and the weights if needed. A bool mask is True where attention is allowed; another is added."""
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     if not need_weights:
-        return _in_blocks(query, key, value, masks, dropout_p, is_causal, scale, grouped), None
+        length = query.shape[-2]
+        if not dropout_p:
+            _check_masks(query, key, masks, grouped)
+            query, key, value, masks = _at_round_lengths(query, key, value, masks, is_causal)
+        return resized(_in_blocks(query, key, value, masks, dropout_p, is_causal, scale, grouped), -2, length), None
     rows, columns = (arange(size, device=query.device) for size in _check_masks(query, key, masks, grouped)[-2:])
     masks = [*masks, columns <= rows[:, None]] if is_causal else masks
     weights = dropout(softmax(_scores(query * scale, key, masks, grouped)), dropout_p)

@@ -12,7 +12,8 @@ from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.shortcuts import binary
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_PASSES, MANY_STEPS, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, MANY_STEPS, native
+from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn.functional.activations import softplus_pair
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of
 from tinygrad_de.ops.elementwise import CAST, CHAIN, EQUAL, NOT_EQUAL, WHERE
@@ -239,8 +240,25 @@ def nll_loss(
     return _label_loss("nll_loss", -floats(x)[0], as_tensor(target), weight, ignore_index, reduction)
 
 
-@composite
 @native(MANY_STEPS)
+def _cross_entropy(
+    x: Tensor, target: Tensor, weight: TensorLike | None, ignore_index: int, reduction: str, smoothing: float
+) -> Tensor:
+    name = "cross_entropy"
+    axis = _class_axis(name, x)
+    check_fraction(name, "label_smoothing", smoothing)
+    if target.dtype.kind != "f" or target.shape != x.shape:
+        return _label_loss(name, _surprisals(x, axis), target, weight, ignore_index, reduction, smoothing)
+    if ignore_index >= 0:
+        raise ValueError(f"{name}: ignore_index needs integer labels, but the target holds probabilities")
+    if smoothing:
+        target = target * (1 - smoothing) + smoothing / x.shape[axis]
+    if weight is not None:
+        target = target * _class_weights(name, weight, x, axis)
+    return _reduce(name, _times(target, _surprisals(x, axis)).sum(axis=axis), reduction)
+
+
+@composite
 def cross_entropy(
     x: TensorLike,
     target: TensorLike,
@@ -258,16 +276,11 @@ def cross_entropy(
     >>> cross_entropy([[0.0, 0.0]], [1])
     Tensor(0.6931472)
     """
-    name = "cross_entropy"
     (x,), target = floats(x), as_tensor(target)
-    axis = _class_axis(name, x)
-    check_fraction(name, "label_smoothing", label_smoothing)
-    if target.dtype.kind != "f" or target.shape != x.shape:
-        return _label_loss(name, _surprisals(x, axis), target, weight, ignore_index, reduction, label_smoothing)
-    if ignore_index >= 0:
-        raise ValueError(f"{name}: ignore_index needs integer labels, but the target holds probabilities")
-    if label_smoothing:
-        target = target * (1 - label_smoothing) + label_smoothing / x.shape[axis]
-    if weight is not None:
-        target = target * _class_weights(name, weight, x, axis)
-    return _reduce(name, _times(target, _surprisals(x, axis)).sum(axis=axis), reduction)
+    if x.ndim == 2 and target.shape == x.shape[:1] and target.dtype == INT64 and type(ignore_index) is int:
+        rows, padded = len(x), rounded(len(x), x, MANY_OPS)
+        if padded > rows:  # The rows that are added are ignored.
+            x, target = resized(x, 0, padded), resized(target - ignore_index, 0, padded) + ignore_index
+            losses = _cross_entropy(x, target, weight, ignore_index, reduction, label_smoothing)
+            return resized(losses, 0, rows) if losses.ndim else losses
+    return _cross_entropy(x, target, weight, ignore_index, reduction, label_smoothing)

@@ -17,6 +17,7 @@ from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
+from tinygrad_de.native.rounding import by_rows
 from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
 from tinygrad_de.nn.joined import ALONE, joined, unchanged
 from tinygrad_de.ops import Shape
@@ -110,11 +111,11 @@ def _channels(operation: str, x: Tensor) -> Shape:
     return x.shape[1:2]
 
 
-def _last_axes(operation: str, x: Tensor, normalized_shape: Any) -> tuple[Shape, Shape]:
+def _row_shape(operation: str, x: Tensor, normalized_shape: Any) -> Shape:
     shape = tuple(normalized_shape) if isinstance(normalized_shape, list | tuple) else (normalized_shape,)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(f"{operation}: the input has shape {x.shape}, but must end in normalized_shape {shape}")
-    return x.shape[-len(shape) :], tuple(range(x.ndim - len(shape), x.ndim))
+    return x.shape[-len(shape) :]
 
 
 @composite
@@ -140,8 +141,19 @@ def batch_norm(
     return y
 
 
-@composite
 @native(MANY_OPS)
+def _layer_norm(x: Tensor, rank: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    centred, drift, scale, _, _ = _standardize(x, unchanged, tuple(range(x.ndim - rank, x.ndim)), eps)
+    return _affine((centred - drift) * scale, weight, bias)
+
+
+@native(MANY_OPS)
+def _rms_norm(x: Tensor, rank: int, weight: Tensor | None, eps: float) -> Tensor:
+    scale = 1 / sqrt(_mean_square(x, tuple(range(x.ndim - rank, x.ndim))) + eps)
+    return _affine(x * scale.astype(x.dtype), weight, None)
+
+
+@composite
 def layer_norm(
     x: TensorLike,
     normalized_shape: Sizes,
@@ -155,21 +167,20 @@ def layer_norm(
     Tensor([-1.,  1.])
     """
     (x,) = floats(x)
-    shape, axes = _last_axes("layer_norm", x, normalized_shape)
-    centred, drift, scale, _, _ = _standardize(x, unchanged, axes, eps)
-    return _affine((centred - drift) * scale, *_aligned("layer_norm", shape, 0, weight=weight, bias=bias))
+    shape = _row_shape("layer_norm", x, normalized_shape)
+    return by_rows(
+        _layer_norm, MANY_OPS, x, shape, len(shape), *_aligned("layer_norm", shape, 0, weight=weight, bias=bias), eps
+    )
 
 
 @composite
-@native(MANY_OPS)
 def rms_norm(
     x: TensorLike, normalized_shape: Sizes, weight: TensorLike | None = None, eps: float | None = None
 ) -> Tensor:
     """x / sqrt(mean(x²) + eps) x weight over the last axes. `eps` defaults to the dtype's resolution."""
     (x,) = floats(x)
-    shape, axes = _last_axes("rms_norm", x, normalized_shape)
-    scale = 1 / sqrt(_mean_square(x, axes) + (float(np.finfo(x.dtype).eps) if eps is None else eps))
-    return _affine(x * scale.astype(x.dtype), _aligned("rms_norm", shape, 0, weight=weight)[0], None)
+    shape, eps = _row_shape("rms_norm", x, normalized_shape), float(np.finfo(x.dtype).eps) if eps is None else eps
+    return by_rows(_rms_norm, MANY_OPS, x, shape, len(shape), *_aligned("rms_norm", shape, 0, weight=weight), eps)
 
 
 @composite
