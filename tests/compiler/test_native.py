@@ -26,6 +26,10 @@ CASES = {
     "batch norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), [(37, 5, 14, 13), (5,), (5,)]),
     # The lengths of these are padded.
     "rows": (lambda x, w: F.gelu(F.rms_norm(F.layer_norm(x, 30, w, eps=0), 30)), [(3, 29, 30), (30,)]),
+    "sides": (
+        lambda x, w: F.max_pool2d(F.conv2d(x, w, stride=(1, 2), padding="same"), 3, 2),
+        [(5, 2, 37, 35), (3, 2, 3, 4)],
+    ),
     "labels": (lambda x: F.cross_entropy(x, np.arange(77) % 40, ignore_index=3, label_smoothing=0.1), [(77, 40)]),
     "causal": (lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), [(9, 37, 16), (9, 19, 16), (9, 19, 3)]),
     "masked": (F.scaled_dot_product_attention, [(9, 37, 16), (9, 19, 16), (9, 19, 3), (37, 19)]),

@@ -54,7 +54,7 @@ def fuse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     # How an array lies decides how later sums over it round, so an exact function's results must lie as NumPy's do.
     models = [y._value for y in flatten(function(*args, **kwargs))[0]] if exact else []
     forward = functools.partial(compile_strided, examples=arrays + constants, like=dict(enumerate(models)))
-    return Fused(function.__name__, program, structures[0], constants, forward)
+    return Fused(function.__name__.lstrip("_"), program, structures[0], constants, forward)
 
 
 def _trace(name: str, function: Callable[..., Any], arrays: Sequence[ndarray]) -> Captured:

@@ -21,6 +21,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native.rounding import round_sides, with_sides
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Padding,
@@ -210,6 +211,11 @@ def _connect(
     return y + (bias if bias.shape == plan.bias_shape else apply(RESHAPE, bias, shape=plan.bias_shape))
 
 
+@native(WINDOWED)
+def _convolve(x: Any, weight: Any, bias: Any, name: str, rank: int, *settings: Any) -> Tensor:
+    return _connect(name, rank, "all", (x, weight, bias), *settings)
+
+
 def _convolution(rank: int) -> Callable[..., Tensor]:
     name = f"conv{rank}d"
 
@@ -232,10 +238,15 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         >>> conv1d([[1.0, 2.0, 4.0]], [[[-1.0, 1.0]]])
         Tensor([[1., 2.]])
         """
-        options = (stride, padding, dilation, None)
-        return _connect(name, rank, "all", (x, weight, bias), options, groups, padding_mode, padding_value)
+        options, sides = (stride, padding, dilation, None), round_sides(x, rank, WINDOWED)
+        if sides is None or padding_mode != "zeros" or type(padding_value) is not int or padding_value:
+            return _convolve(x, weight, bias, name, rank, options, groups, padding_mode, padding_value)
+        x, weight = floats(x, weight)
+        found = _plan(name, rank, "all", x.shape, weight.shape, None, groups, *options).geometry
+        options = (stride, found.widths, dilation, None)
+        return with_sides(_convolve(with_sides(x, sides), weight, bias, name, rank, options, groups), found.positions)
 
-    return named(name, native(WINDOWED)(conv))
+    return named(name, conv)
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Tensor]:

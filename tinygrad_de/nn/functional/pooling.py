@@ -12,6 +12,7 @@ from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native.rounding import round_sides, with_sides
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Padding,
@@ -60,6 +61,11 @@ def _reduce_windows(op: Primitive, x: Tensor, windows: dict[str, Shape]) -> Tens
     return apply(op, apply(WINDOWS, x, **windows), axes=axes, keepdims=False)
 
 
+@native(WINDOWED)
+def _largest(x: Tensor, widths: Widths, windows: dict[str, Shape]) -> Tensor:
+    return _reduce_windows(MAX, pad_last(x, widths, value=-math.inf), windows)
+
+
 def _max_pool(rank: int) -> Callable[..., Tensor]:
     name = f"max_pool{rank}d"
 
@@ -78,9 +84,14 @@ def _max_pool(rank: int) -> Callable[..., Tensor]:
         """
         (x,) = floats(x)
         windows, _, widths = _plan(name, rank, x.shape, kernel_size, stride, padding, dilation, ceil_mode)
-        return _reduce_windows(MAX, pad_last(x, widths, value=-math.inf), windows)
+        sides = round_sides(x, rank, WINDOWED)
+        if sides is None or any(after for _, after in widths):  # Added zeros would take the place of that padding.
+            return _largest(x, widths, windows)
+        span = spans(windows["sizes"], windows["dilations"])
+        counts = window_counts(name, x.shape[-rank:], widths, span, windows["strides"])
+        return with_sides(_largest(with_sides(x, sides), widths, windows), counts)
 
-    return named(name, native(WINDOWED)(max_pool))
+    return named(name, max_pool)
 
 
 def _average_pool(rank: int) -> Callable[..., Tensor]:
@@ -151,9 +162,13 @@ def _adaptive(op: Primitive, rank: int) -> Callable[..., Tensor]:
         wanted = [
             n if m is None else m for n, m in zip(x.shape[-rank:], spread(name, "output_size", output_size, rank))
         ]
-        return adaptive_pool(name, op, x, per_axis(name, "output_size", wanted, rank))
+        sizes, cells = per_axis(name, "output_size", wanted, rank), math.prod(x.shape[-rank:])
+        if op is SUM and cells and max(sizes) == 1:  # One pass, which NumPy makes without a plan for each size.
+            return apply(SUM, x, axes=tuple(range(x.ndim - rank, x.ndim)), keepdims=True) / cells
+        return natively(x, sizes)
 
-    return named(name, native(WINDOWED)(pool))
+    natively = native(WINDOWED)(lambda x, sizes: adaptive_pool(name, op, x, sizes))
+    return named(name, pool)
 
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, RANKS)
