@@ -366,6 +366,7 @@ def _without_gradients(x):
         lambda x: x.data,  # cut
         lambda x: td.Tensor(x.numpy()),  # cut
         _without_gradients,
+        td.vmap(lambda x: x.detach()),  # cut
     ],
 )
 @pytest.mark.parametrize("rest", [lambda held, x: held * x, lambda held, x: held])
@@ -401,7 +402,7 @@ def test_a_rule_that_is_right_only_to_first_order_is_located(rule, request_, aro
 
     assert td.gradcheck(function, X)
     message = str(error := failure(function, X, **request_))
-    assert error.op == "cube"
+    assert (error.op, error.site) == ("cube", (__file__, inspect.getsourcelines(rule)[1]))
     assert "inside the derivative rule of cube" in message
     assert f"{__file__}:{inspect.getsourcelines(rule)[1]}" in message
 

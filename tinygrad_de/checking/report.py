@@ -162,9 +162,13 @@ def _output_name(run: Run, weights: np.ndarray) -> str:
     raise AssertionError("the weights are longer than the outputs")
 
 
-def _rule_lines(node: Node | None) -> list[str]:
+def _rule_site(node: Node | None) -> Site | None:
     """Where the user wrote the rule of a custom operation."""
-    site = definition_of(node.attributes["rule"].rule) if node is not None and node.op.family == "attach" else None
+    return definition_of(node.attributes["rule"].rule) if node is not None and node.op.family == "attach" else None
+
+
+def _rule_lines(node: Node | None) -> list[str]:
+    site = _rule_site(node)
     return [] if site is None else [f"whose rule is at {site}"]
 
 
@@ -222,20 +226,23 @@ def _also_affected(culprit: Culprit | None, mismatch: Mismatch, run: Run) -> lis
     return [f"Also passing through it: the gradients of {', '.join(names[: 2 * _SHOWN])}{more}"] if names else []
 
 
-def _name_the_fault(error: GradcheckError, blame: Blame) -> None:
+def _name_the_fault(error: GradcheckError, blame: Blame, foreign: bool) -> None:
     culprit, cut, _ = blame
-    rule_of = None if cut is None else place_of(cut.scope).rule_of
+    scopes = [] if cut is None else [cut.scope]
     if culprit is not None:
-        error.node, error.op, error.site = culprit.node, culprit.node.op.name, culprit.node.site
+        node = culprit.node
+        error.node, error.op, error.site = node, node.op.name, _rule_site(node) if foreign else node.site
         # A drawing calls a node a wrong rule, and only highlights a tensor.
-        error._marked = culprit.node if culprit.fault == "rule" else wrap(culprit.node.output, culprit.node)
-        if rule_of is None and culprit.fault != "rule" and (user := place_of(culprit.node.scope).rule_of) is not None:
-            error.op = user.op.name  # The rule uses a value that was cut off before it ran.
-            return
+        error._marked = node if culprit.fault == "rule" else wrap(node.output, node)
+        if culprit.fault != "rule":
+            scopes.append(node.scope)
     if cut is not None:
         error.site = cut.site
-    if rule_of is not None:
+    # A fault among the operations of a derivative rule, which shows at higher orders, is that rule's.
+    if rule_of := next(filter(None, (place_of(scope).rule_of for scope in scopes)), None):
         error.op = rule_of.op.name
+        if error.site == rule_of.site:
+            error.site = _rule_site(rule_of) or error.site
 
 
 def mismatch_error(mismatch: Mismatch, blame: Blame, what: str, note: str, foreign: bool) -> GradcheckError:
@@ -259,7 +266,5 @@ def mismatch_error(mismatch: Mismatch, blame: Blame, what: str, note: str, forei
     error = GradcheckError(paragraph(f"gradcheck: the {what} of {variable.kind} {variable.name} is wrong", lines))
     error.name, error.element, error.analytic, error.numerical = variable.name, index, analytic, numerical
     error.outputs = list(blame.run.outputs.values())
-    _name_the_fault(error, blame)
-    if foreign and blame.culprit is not None and blame.culprit.node.op.family == "attach":
-        error.site = definition_of(blame.culprit.node.attributes["rule"].rule)
+    _name_the_fault(error, blame, foreign)
     return error

@@ -16,10 +16,9 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.graph import Leaf, Node, next_order
 from tinygrad_de.engine.tensor import Tensor, snapshot, wrap
-from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.nn.module import Module
 from tinygrad_de.ops import Spec
-from tinygrad_de.programs.replay import apply_step, replay
+from tinygrad_de.programs.replay import replay
 
 EPSILON = float(np.finfo(np.float64).eps)
 
@@ -142,15 +141,9 @@ def program_subject(node: Node) -> Subject:
     program = node.attributes.get("branch") or node.attributes.get("body") or node.attributes["program"]
     first = len(node.values) - len(program.inputs)  # A branch's flag is no input of its program.
 
-    def step_in_place(step: Symbol, inputs: Sequence[Tensor]) -> Tensor:
-        result = apply_step(step, inputs)
-        if result._node is not None:
-            result._node.site = step.site
-        return result
-
     def run(inputs: list[Tensor]) -> list[Tensor]:
         """State that the program updates, such as running statistics, is among its outputs, and has no gradient."""
-        return [y for y in replay(program, inputs[first:], step_in_place) if y.requires_grad]
+        return [y for y in replay(program, inputs[first:]) if y.requires_grad]
 
     return _subject_at(node, run)
 

@@ -29,13 +29,21 @@ Observer: TypeAlias = Callable[..., Any]
 class Mode:
     """Never changed once made. `plain` says that nothing traces or observes, so the fast paths apply."""
 
-    __slots__ = ("observers", "plain", "recording", "scope", "trace")
+    __slots__ = ("observers", "plain", "recording", "scope", "site", "trace")
 
-    def __init__(self, recording: bool, trace: Any, observers: tuple[Observer, ...], scope: Scope | None) -> None:
+    def __init__(
+        self,
+        recording: bool,
+        trace: Any,
+        observers: tuple[Observer, ...],
+        scope: Scope | None,
+        site: Site | None = None,
+    ) -> None:
         self.recording = recording
         self.trace = trace
         self.observers = observers
         self.scope = scope
+        self.site = site  # Of the step that is being replayed, whose own line is no longer on the call stack.
         self.plain = trace is None and not observers
 
 
@@ -175,6 +183,8 @@ _OWN_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__f
 
 def user_site() -> Site:
     """The innermost line on the call stack that is outside this package."""
+    if (site := current_mode().site) is not None:
+        return site
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_CODE):
         frame = frame.f_back

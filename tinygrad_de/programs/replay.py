@@ -38,7 +38,7 @@ def replay(
     token = MODE.set(mode)
     try:
         for step in program.steps:
-            MODE.set(Mode(mode.recording and step.recorded, mode.trace, mode.observers, step.scope))
+            MODE.set(Mode(mode.recording and step.recorded, mode.trace, mode.observers, step.scope, step.site))
             values[step] = run(step, [values[x] for x in step.inputs])
             for x in step.inputs:
                 if last_user[x] is step and x not in outputs:
