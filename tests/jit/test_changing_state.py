@@ -166,6 +166,18 @@ FOLLOWED = {
     "a setting inside vmap": (PLAIN + "g = td.vmap(lambda r: r * c.k)", "g(x)", "c.k = 2"),
     "a seed": ("seed = 0", "x * np.random.default_rng(seed).random() * random.Random(seed).random()", "seed = 1"),
     "a step that logs": ("K = 1; log = logging.getLogger('x')", "(log.error('%s', K), print(K), x * K)[2]", "K = 2"),
+    "a log level": ("log = logging.Logger('x', 30)", "x * log.isEnabledFor(10)", "log.level = 10; log._cache.clear()"),
+    "a special method added later": (PLAIN, "x * bool(c)", "C.__bool__ = lambda self: False"),
+    "an attribute whose absence is caught": (
+        "cs = [NS()]\ndef f():\n    try: return (cs or cs)[0].k\n    except AttributeError: return 1",
+        "x * f()",
+        "cs[0].k = 2",
+    ),
+    "a dict that becomes the one written": (
+        "a, b = {'k': 1}, {'k': 1}",
+        "(a.update(k=2), x * b['k'])[1]",
+        "a = b; a['k'] = 1",
+    ),
     "a tensor's name": ("t = td.ones(2, name='a')", "x * len(t.name)", "t.name = 'abc'"),
 }
 

@@ -296,3 +296,34 @@ def test_a_user_defined_optimizer_builds_its_state_in_the_first_step():
             yield step(td.randn(4, 3)), model.state_dict()
 
     agree(scenario, traces=2)
+
+
+def test_a_batch_object_may_be_new_on_each_call_and_arguments_keep_their_identities():
+    class Batch:
+        def __init__(self):
+            self.x, self.weights = td.randn(3), td.rand(3).numpy()
+
+    def scenario(jit):
+        first = Batch()
+        f = jit(lambda a, b: a.x * b.weights + (a is b) + (a in [first]))
+        for a, b in [(Batch(), Batch()) for _ in range(6)] + [(Batch(),) * 2, (first, Batch())]:
+            yield f(a, b)
+
+    agree(scenario, traces=4)
+
+
+def test_a_transform_finds_a_generator_inside_the_packages_own_layers():
+    generator = np.random.default_rng(0)
+
+    class Noisy(nn.Module):
+        def __init__(self):
+            self.generator = generator
+
+        def forward(self, x):
+            return x * self.generator.random()
+
+    hooked = nn.Tanh()
+    hooked.register_forward_hook(lambda module, args, output: output * generator.random())
+    for layer in (Noisy(), hooked, lambda x: x * generator.random(), td.custom_vjp(lambda x: x * generator.random())):
+        with pytest.raises(td.TraceError, match="draws from"):
+            td.vmap(nn.Sequential(nn.Sequential(layer)))(td.ones((2, 2)))

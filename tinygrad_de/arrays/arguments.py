@@ -15,7 +15,7 @@ ShapeLike: TypeAlias = int | Sequence[int]
 def as_integers(values: Any, operation: str) -> Shape:
     """One integer or a sequence of them, as a tuple of Python ints."""
     try:
-        if isinstance(values, tuple | list | range) or getattr(values, "shape", None):
+        if isinstance(values, (tuple, list, range)) or getattr(values, "shape", None):
             return tuple(map(operator.index, values))
         return (operator.index(values),)
     except TypeError:

@@ -20,12 +20,13 @@ from tinygrad_de.arrays.shaping import one_axis, with_axes, with_shape
 from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import call_in_scope, composite, current_mode, user_site
+from tinygrad_de.engine.shortcuts import is_small_on_cpu, moved
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read
 from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import REMAINDER
 from tinygrad_de.ops.indexing import CHECK_RANGE, GATHER, SCATTER, range_error
-from tinygrad_de.ops.movement import SLICE
+from tinygrad_de.ops.movement import RESHAPE, SLICE, slice_key
 from tinygrad_de.programs.knowns import constant_difference, known_data
 from tinygrad_de.writes.parts import SHIFTED, SLICED, Box, Move, row_major
 from tinygrad_de.writes.ties import tied
@@ -114,6 +115,8 @@ def is_mask(part: Any) -> bool:
 
 def parse(key: Any, sizes: Shape) -> Selection:
     """Check a key against the shape that it indexes. Those of plain integers and slices are remembered."""
+    if type(key) is int:
+        return _parse_plain((key,), sizes)
     parts, plain = key if type(key) is tuple else (key,), []
     for part in parts:
         if type(part) is slice and {type(part.start), type(part.stop), type(part.step)} <= _PLAIN:
@@ -254,6 +257,11 @@ def _select(x: Tensor, selection: Selection) -> Tensor:
     return _gather(selection.region(x), checked_indices(selection, x.device), selection.place, "indexing")
 
 
+@functools.lru_cache(maxsize=1024)
+def _slices(box: Box) -> tuple[Any, ...]:
+    return (*slice_key(*box), ...)
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     """x[key], for any key that NumPy takes. An element that is read twice gets both gradients.
 
@@ -262,6 +270,12 @@ def getitem(x: Tensor, key: Any) -> Tensor:
             [1, 3]])
     """
     selection = parse(key, x._value.shape)
+    if not selection.arrays and is_small_on_cpu(x):
+        box, shape = selection.box, selection.shape
+        part = moved(SLICE, x, x._value[_slices(box)], {"starts": box[0], "steps": box[1], "shape": box[2]})
+        if shape != box.counts:
+            part = moved(RESHAPE, part, part._value.reshape(shape), {"shape": shape})
+        return tied(part, x, SLICED, box)
     if selection.arrays:
         return call_in_scope("composite", "index", _select, (x, selection), {})
     return tied(selection.region(x), x, *selection.move(x))

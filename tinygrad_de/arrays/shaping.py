@@ -4,6 +4,7 @@ import math
 
 from tinygrad_de.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_integers, as_shape, fits, replaced
 from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.engine.shortcuts import is_small_on_cpu, moved
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import BROADCAST, RESHAPE, SLICE, TRANSPOSE
@@ -43,6 +44,12 @@ def reshape(x: TensorLike, shape: ShapeLike) -> Tensor:
     """
     x = as_tensor(x)
     sizes = asked = as_integers(shape, "reshape")
+    if is_small_on_cpu(x) and min(sizes, default=0) >= -1:
+        try:
+            output = x._value.reshape(sizes)
+            return tied(moved(RESHAPE, x, output, {"shape": output.shape}), x, RESHAPED)
+        except ValueError:  # The lines below explain it.
+            pass
     known, size = math.prod(sizes), x._value.size
     if known < 0 and -1 in sizes:
         sizes = replaced(sizes, sizes.index(-1), size // -known)
@@ -69,6 +76,8 @@ def transpose(x: TensorLike, axes: Axes = None) -> Tensor:
         raise ValueError(
             f"transpose: axes {axes} must list all {rank} axes of shape {x.shape}. To swap two, use swapaxes"
         )
+    if is_small_on_cpu(x):
+        return tied(moved(TRANSPOSE, x, x._value.transpose(order), {"axes": order}), x, TRANSPOSED, order)
     return tied(apply(TRANSPOSE, x, axes=order), x, TRANSPOSED, order)
 
 

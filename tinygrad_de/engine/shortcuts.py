@@ -21,7 +21,7 @@ from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.elementwise import INTEGER_ONLY
 from tinygrad_de.ops.indexing import GATHER, PUT
-from tinygrad_de.ops.movement import PICK, SLICE, TRANSFER, UPDATE, slice_key
+from tinygrad_de.ops.movement import LARGE, PICK, SLICE, TRANSFER, UPDATE, slice_key
 
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _NUMBERS = (float, int)
@@ -84,6 +84,21 @@ def binary(op: Primitive) -> Callable[[TensorLike, TensorLike], Tensor]:
         return result
 
     return (lambda a, b: apply_elementwise(op, a, b)) if op in INTEGER_ONLY else function
+
+
+def is_small_on_cpu(x: Any) -> bool:
+    """Whether `moved` applies."""
+    return type(x._value) is ndarray and x._value.size < LARGE and current_mode().plain
+
+
+def moved(op: Primitive, x: Tensor, output: ndarray, attributes: dict[str, Any]) -> Tensor:
+    """`apply` for a movement primitive whose result the caller has had from NumPy directly."""
+    result, parent = _new(Tensor), x._node
+    result._value = output
+    result._node = result._origin = result._history = None
+    if parent is not None and parent.tracked and (mode := current_mode()).recording:
+        result._node = Node(op, (parent,), (x._value,), output, attributes, mode.scope)
+    return result
 
 
 _ON_ARRAYS = Namespace(lambda op: op.ufunc or functools.partial(op.kernel, np))

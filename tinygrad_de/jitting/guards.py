@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from types import BuiltinFunctionType, CellType, FunctionType, MethodWrapperType, ModuleType
 from typing import Any
 
@@ -34,6 +35,13 @@ from tinygrad_de.watching.values import (
 _EMPTY = ()
 
 
+def any_alike(names: list[str]) -> str:
+    """The condition that two of some objects are one."""
+    if len(names) == 2:
+        return " is ".join(names)
+    return f"len({{{', '.join(f'id({name})' for name in names)}}}) != {len(names)}"
+
+
 def _still_cached(function: Any, earlier: list[Any], plain: list[Any]) -> bool:
     now = set(map(id, cached_results(function)))
     return now.issuperset(earlier) and now.issuperset(map(id, plain))
@@ -63,6 +71,7 @@ class Guards:
         for place in recording.watcher.places.values():
             if place.read:
                 getattr(self, f"_{type(place).__name__.lower()}")(place, self.expression(place.owner))
+        self._keep_apart()
         for function, operands, result in recording.tape:
             subject = " or ".join(dict.fromkeys(self.found[id(x)][1] for x in operands if type(x) is FloatStandIn))
             variable = source.let(
@@ -73,6 +82,21 @@ class Guards:
                 source.miss_if(f"type({variable}) is not {source.constant(type(result.value))}", subject)
             else:
                 self._equals(variable, result, subject)
+
+    def _keep_apart(self) -> None:
+        """Objects that were two must stay two, if one of them is an argument or is changed."""
+        edited = [place for place, _ in self.recording.effects]
+        changed = {id(x.above.owner if type(x.above) is places.Attributes else x.owner) for x in edited}
+        alike: defaultdict[type, list[Place]] = defaultdict(list)
+        for key, place in self.recording.watcher.found.items():
+            is_object = type(place) not in (places.Argument, places.Attributes) and key in self.found
+            if is_object and not issubclass(type(place.value), Tensor | tuple | CellType | type | ModuleType):
+                alike[type(place.value)].append(place)
+        for group in alike.values():
+            is_open = any(id(x.value) in changed or (x.is_passed and not built_in_base(x.value)) for x in group)
+            if is_open and len(group) > 1:
+                names = [self.expression(place.value) for place in group]
+                self.source.miss_if(any_alike(names), f"which objects are the same as {group[0].path}")
 
     def expression(self, value: Any) -> str:
         return self.found[id(value)][0] if id(value) in self.found else ""
@@ -93,7 +117,11 @@ class Guards:
         elif not owner:
             self.found[id(value)] = source.constant(value), place.path
             self._fixed.add(id(value))
-            if not is_immutable_class(type(value)) and not issubclass(type(value), type):
+            if issubclass(type(value), type):
+                if trust_of(value.__module__) is Trust.WATCHED and not is_immutable_class(value):
+                    # Python calls a special method by itself, so no read would have shown that one is missing.
+                    source.miss_if(f"len({source.constant(vars(value))}) != {len(vars(value))}", place.path)
+            elif not is_immutable_class(type(value)):
                 source.miss_if(f"type({source.constant(value)}) is not {source.constant(type(value))}", place.path)
 
     def _attributes(self, place: Place, owner: str) -> None:
@@ -257,8 +285,11 @@ class Guards:
             return id(value) in self.recording.arrays or place in self.recording.varying or place.is_passed
         if id(value) in self._held:
             return False
-        is_own = trust_of(type(value).__module__) is Trust.OWN
-        return is_own or is_record(value) or type(value) in (CellType, np.ndarray, *weakref.ProxyTypes)
+        trust = trust_of(type(value).__module__)
+        is_in_python = not any(map(is_immutable_class, type(value).__mro__[:-1])) and type(value) is not object
+        if trust is Trust.OWN or (trust is Trust.WATCHED and is_in_python and place.is_passed):
+            return True
+        return is_record(value) or type(value) in (CellType, np.ndarray, *weakref.ProxyTypes)
 
     def _aliases(self, expression: str, value: Any, path: str) -> None:
         first = self.expression(value)

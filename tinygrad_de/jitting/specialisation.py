@@ -17,7 +17,7 @@ from tinygrad_de.engine.shared import SHARED_STATE
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Constant, Symbol, TraceError
 from tinygrad_de.jitting.effects import Effects, tuple_of
-from tinygrad_de.jitting.guards import Guards
+from tinygrad_de.jitting.guards import Guards, any_alike
 from tinygrad_de.jitting.recording import Recording
 from tinygrad_de.jitting.slots import SMALL, Slot
 from tinygrad_de.jitting.source import Source
@@ -101,8 +101,7 @@ class Writer:
         for group in alike.values():
             names = [variable for variable, _ in group]
             if len(names) > 1 and any(is_input for _, is_input in group):
-                count = f"len({{{', '.join(f'id({name})' for name in names)}}}) != {len(names)}"
-                source.miss_if(" is ".join(names) if len(names) == 2 else count, "which arguments are the same tensor")
+                source.miss_if(any_alike(names), "which arguments are the same tensor")
         for key, cell in touched.items():
             if type(cell) is Leaf and key not in self.cells:
                 self.cells[key] = source.constant(cell), "a gradient"

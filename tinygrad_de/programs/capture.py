@@ -164,11 +164,14 @@ def _check(trace: Trace, arguments: Sequence[Leaf | None], results: Sequence[Ten
             )
 
 
-def capture(purpose: str, function: Callable[..., Any], arguments: Sequence[Blank]) -> Captured:
-    """`trace_call` for users' code, which is refused if it takes values from a source that no trace can follow."""
+def capture(purpose: str, function: Callable[..., Any], arguments: Sequence[Blank], undoable: bool = True) -> Captured:
+    """`trace_call` for users' code, which is refused if it takes values from a source that no trace can follow.
+
+    It is quicker if not `undoable`: the caller then lets all changes to Python's state stand.
+    """
     from tinygrad_de.watching.session import run_watched, watcher_around
 
-    watcher = watcher_around(purpose, function)
+    watcher = watcher_around(purpose, function, undoable)
     captured = trace_call(purpose, lambda *values: run_watched(watcher, function, values, {}), arguments)
     captured.watcher = watcher
     for x, node in captured.trace.nodes.values():

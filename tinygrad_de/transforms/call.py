@@ -94,7 +94,7 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         if not current_mode().recording:
             return f(*args, **kwargs)
-        captured = capture("td.checkpoint", lambda: f(*args, **kwargs), ())
+        captured = capture("td.checkpoint", lambda: f(*args, **kwargs), (), undoable=False)
         with captured.turn():
             return captured.finish(on_one_device(captured.program, captured.closure, _call))
 

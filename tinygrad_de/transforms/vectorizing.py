@@ -64,7 +64,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             positional, keywords = unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
             return f(*positional, **keywords)
 
-        captured = capture("td.vmap", example, [blank(x, skip=1) for x in inputs.values()])
+        captured = capture("td.vmap", example, [blank(x, skip=1) for x in inputs.values()], undoable=False)
         with captured.turn():
             return _run(captured, list(inputs.values()), sizes[0], out_axes)
 

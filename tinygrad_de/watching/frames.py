@@ -33,6 +33,7 @@ _NAME_ARITHMETIC = {"+": operator.add, "-": operator.sub, "%": operator.mod}
 _READERS = {getattr: "read", hasattr: "read", setattr: "write", delattr: "write"}
 _METHOD_READERS = {"__getattribute__": "read", "__setattr__": "write", "__delattr__": "write"}
 _WORD_METHODS = ("lower", "upper", "strip", "replace", "removeprefix", "removesuffix")
+_LOG_LEVELS = ("Logger.isEnabledFor", "Logger.getEffectiveLevel")
 _OPENERS = ("__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "dir")
 _GIVE_TENSORS = (f"{PACKAGE}.arrays.", f"{PACKAGE}.nn.functional.")
 
@@ -265,7 +266,8 @@ class Follower:
     def _call_directly(self, function: FunctionType, arguments: list[Any]) -> None:
         """The arguments become the variables of a frame that is followed too, so they are not used here."""
         code = function.__code__
-        if not purity.names_its_arguments(function):
+        is_followed = self.watcher.follows_own_code or purity.trust_in(function.__globals__) is not purity.Trust.OWN
+        if not (is_followed and purity.names_its_arguments(function)):
             self.watcher.used(*arguments)
         self.callee = None if code.co_flags & inspect.CO_GENERATOR else code
         self.push(UNKNOWN)
@@ -304,6 +306,8 @@ class Follower:
             return watcher.attribute(first, "__dict__")
         if function is locals or function is vars:
             return watcher.used(*variables_of(self.frame).values())
+        if type(function) is FunctionType and function.__qualname__ in _LOG_LEVELS:
+            watcher.read(Query, first, type(first).getEffectiveLevel)
         if function is threading.get_ident:
             watcher.root(function, "the running thread")
             return watcher.read(Query, function, _thread_of)

@@ -99,6 +99,8 @@ class Ledger(ABC):
         error: The first refusal. It is raised again at the end, in case the code has caught it.
     """
 
+    follows_own_code = True
+
     def __init__(self, purpose: str) -> None:
         self.purpose = purpose
         self.places: dict[tuple[int, type, Any], Place] = {}

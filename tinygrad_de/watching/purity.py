@@ -35,9 +35,10 @@ _PURE = {
     "_abc", "_bisect", "_blake2", "_collections", "_contextvars", "_ctypes", "_decimal", "_functools",
     "_hashlib", "_heapq", "_json", "_operator", "_sre", "_statistics", "_string", "_struct", "_thread", "_typing",
     "_warnings", "_weakref", "array", "binascii", "builtins", "cmath", "collections", "datetime", "decimal", "einops",
-    "functools", "itertools", "math", "numpy", "operator", "pandas", "re", "scipy", "sys", "types", "typing",
+    "functools", "itertools", "math", "numpy", "operator", "pandas", "re", "scipy", "types", "typing",
     "unicodedata", "weakref", "zlib",
 }  # fmt: skip
+_HARMLESS = {"intern", "exc_info", "exception", "getsizeof", "_getframe", "audit"}
 ONLY_OUTPUT = {"sleep", "write", "writelines", "flush", "fspath"}
 _READ_THE_WORLD = {
     "open", "input", "breakpoint", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "datetime64", "now", "today",
@@ -109,7 +110,7 @@ def impurity(function: Any, is_seeded: bool = False) -> str | None:
         return None
     if "random" in home or name in DRAWING_METHODS or name == "urandom":
         return None if is_seeded and name in _GENERATORS else "random"
-    if name in ONLY_OUTPUT or trust_of(home) is Trust.MUTED:
+    if name in ONLY_OUTPUT or (library == "sys" and name in _HARMLESS) or trust_of(home) is Trust.MUTED:
         return None
     if library not in _PURE or name in _READ_THE_WORLD or name.startswith("read_"):
         return "random" if "rand" in name else "unknown"

@@ -24,7 +24,7 @@ from tinygrad_de.watching.ledger import is_opened
 from tinygrad_de.watching.places import Argument, Contents, Field, Place, Whole
 from tinygrad_de.watching.purity import Trust
 from tinygrad_de.watching.values import ABSENT, all_atoms, is_atom, same
-from tinygrad_de.watching.watcher import Watcher
+from tinygrad_de.watching.watcher import QuickWatcher, Watcher
 
 _TRUST: dict[CodeType, Trust] = {}
 _MOST_CODES = 20_000
@@ -38,17 +38,18 @@ class _Session(Pausable):
         outer = getattr(sys.gettrace(), "__self__", None)
         self.watchers: list[Watcher] = [*(outer.watchers if type(outer) is _Session else ()), watcher]
         self.muted = 0
+        self.skipped = Trust.TRUSTED if any(x.follows_own_code for x in self.watchers) else Trust.OWN
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         trust = _TRUST.get(frame.f_code)
-        if trust is Trust.TRUSTED or self.muted:
+        if trust is Trust.TRUSTED or trust is self.skipped or self.muted:
             return None
         code, caller = frame.f_code, frame.f_back and frame.f_back.f_trace
         if trust is None:
             if len(_TRUST) > _MOST_CODES:
                 _TRUST.clear()
             trust = _TRUST[code] = Trust.MUTED if code.co_name == "__del__" else purity.trust_in(frame.f_globals)
-        if trust is Trust.TRUSTED or current_mode().trace is None:  # With no trace, this is code for run time.
+        if trust in (Trust.TRUSTED, self.skipped) or current_mode().trace is None:  # With no trace, it is run time.
             return None
         if trust is Trust.STANDARD and type(caller) is not _Frame and not any(x.knows(code) for x in self.watchers):
             return None
@@ -94,6 +95,8 @@ class _Frame:
                     follower.step(frame)
                 elif event == "exception":
                     follower.stack.clear()
+                    if isinstance(value[1], AttributeError) and value[1].name:  # The code may go on without it.
+                        follower.watcher.any_attribute(value[1].name, "probe")
                 elif event == "return":
                     self._hand_back(follower.watcher, value)
                     stop_reporting(frame)
@@ -144,7 +147,7 @@ def run_watched(watcher: Watcher, function: Callable[..., Any], args: Any, kwarg
         gc.callbacks.remove(session.after_collection)
 
 
-def watcher_around(purpose: str, function: Callable[..., Any]) -> Watcher:
+def watcher_around(purpose: str, function: Callable[..., Any], undoable: bool) -> Watcher:
     """A watcher for one of this package's functions that holds the user's, whose objects all count as outside."""
 
     def is_not_ours(value: Any) -> bool:
@@ -153,7 +156,7 @@ def watcher_around(purpose: str, function: Callable[..., Any]) -> Watcher:
         module = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
         return not str(module).startswith(_WRAPPERS) or purity.trust_of(module) is not Trust.TRUSTED
 
-    watcher = Watcher(purpose)
+    watcher = Watcher(purpose) if undoable else QuickWatcher(purpose)
     for value in reachable([function], lambda x: is_not_ours(x) or type(x) is Program):
         if is_not_ours(value) and is_opened(value) and not issubclass(type(value), Tensor | Node | Symbol):
             watcher.root(value, getattr(value, "__name__", type(value).__name__) if callable(value) else "an argument")

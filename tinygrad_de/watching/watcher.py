@@ -33,7 +33,9 @@ from tinygrad_de.watching.places import (
 )
 from tinygrad_de.watching.purity import PACKAGE, Trust, trust_of
 from tinygrad_de.watching.values import (
+    PLAIN,
     built_in_base,
+    parts_of,
 )
 
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -170,3 +172,37 @@ def _has_buffer(value: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+class QuickWatcher(Watcher):
+    """For a transform that guards nothing and undoes nothing: it only has to find unknown sources.
+
+    This package's layers have none, so they are not followed. The user's layers and functions that they hold are
+    counted as outside beforehand.
+    """
+
+    follows_own_code = False
+
+    def _seen_in_object(self, value: Any) -> list[Any]:
+        if not _is_layer(value):
+            return super()._seen_in_object(value)
+        found = [] if trust_of(type(value).__module__) is Trust.OWN else super()._seen_in_object(value)
+        for part in reachable([value], lambda x: x is not value and not _may_hold_layers(x)):
+            if part is not value and type(part) not in PLAIN and (_is_layer(part) or _runs_python(part)):
+                self.root(part, type(part).__name__)
+                found.append(part)
+        return found
+
+
+def _is_layer(value: Any) -> bool:
+    kind = type(value)
+    return not issubclass(kind, Tensor) and any(trust_of(base.__module__) is Trust.OWN for base in kind.__mro__)
+
+
+def _runs_python(value: Any) -> bool:
+    is_wrapper = type(value) in (MethodType, functools.partial) or (callable(value) and hasattr(value, "__wrapped__"))
+    return is_wrapper or purity.is_watched(value) or purity.is_watched(Member.get(type(value), "__call__"))
+
+
+def _may_hold_layers(value: Any) -> bool:
+    return type(value) in (list, tuple, dict) and not PLAIN.issuperset(map(type, parts_of(value)))
