@@ -6,7 +6,7 @@ import pytest
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.compiler.programs import assert_matches_eager, plan_of, random_network, run_natively, trace
-from tinygrad_de.compiler import blocking, convolutions, workspace
+from tinygrad_de.compiler import blocking, convolutions, scattering, workspace
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.engine.modes import observing
 from tinygrad_de.nn.functional import attention
@@ -50,6 +50,7 @@ def test_overlapping_additions_become_a_convolution(seed):
 def test_winograd_gives_convolutions_and_both_gradients(seed, monkeypatch):
     monkeypatch.setattr(convolutions, "_FEWEST_PRODUCTS", 0)
     monkeypatch.setattr(workspace, "LARGE", 100)
+    monkeypatch.setattr(scattering, "WORTH_A_BORDER", 100)
     random = np.random.default_rng(seed)
     (fields, units), size = random.integers(16, 30, 2), random.integers(12, 19, 2)
     arrays = [normal(random, 5, fields, *size), normal(random, units, fields, 3, 3, scale=0.05)]
@@ -134,6 +135,7 @@ def test_huge_intermediates_go_in_blocks_unless_the_blocks_would_mix(function, i
 def test_random_networks_match_eager_when_every_array_counts_as_large(seed, monkeypatch):
     for module, name, size in ((blocking, "HUGE", 40), (blocking, "_BLOCK", 40), (workspace, "LARGE", 8)):
         monkeypatch.setattr(module, name, size)
+    monkeypatch.setattr(scattering, "WORTH_A_BORDER", 1)
     monkeypatch.setattr(blocking, "_GROWTH", 2)
     monkeypatch.setattr(blocking, "_MOST_BLOCKS", 3)
     assert_matches_eager(*random_network(seed))

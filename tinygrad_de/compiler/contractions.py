@@ -123,7 +123,7 @@ def _repack(work: Workspace, symbol: Symbol, axes: Shape, unit_stride: bool = Tr
     if (symbol, axes[-1]) not in work.repacked:
         order = _with_innermost(len(symbol.shape), axes)
         if symbol.op is movement.EMBED:  # Pad again, straight into the new layout. The first copy may then be dead.
-            copy = work.assembled(work.lower(symbol), symbol.device, order)
+            copy = work.lower(symbol).store(work.timeline, symbol.device, order)
         else:
             copy = work.timeline.store(work.value(symbol), symbol.device, order)
         work.repacked[symbol, axes[-1]] = copy

@@ -79,7 +79,7 @@ class Lowering(Workspace):
             large = (
                 math.prod(piece.value.shape) >= max(LARGE, step.size // 4) for piece in left.pieces[-_MOST_PIECES:]
             )
-            return self.assembled(left, step.device, None) if sum(large) == _MOST_PIECES else left
+            return left.store(self.timeline, step.device) if sum(large) == _MOST_PIECES else left  # type: ignore[no-any-return]
         tiling = next((x for x in inputs if self._is_open_sum(x, step) and self.values[x].is_permutation()), None)
         if tiling is not None:  # Every element is written once, so this step can be done on the way.
             scattered, piece = self.values[tiling], self.values[tiling].pieces[0]

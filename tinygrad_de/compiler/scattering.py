@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Expression, Value, View
+from tinygrad_de.compiler.expressions import Expression, Value, View, sliced
 from tinygrad_de.compiler.fusion import Timeline, new_view
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.indexing import scatter_start
+from tinygrad_de.ops.movement import EMBED
 from tinygrad_de.ops.reduction import LONG
 
 _SIDE_BY_SIDE = 4
+WORTH_A_BORDER = 1 << 18
 
 
 class Piece(NamedTuple):
@@ -48,6 +50,12 @@ class Scattered(NamedTuple):
         whole = piece.box is not None and math.prod(piece.value.shape) == math.prod(self.shape)
         return len(self.pieces) == 1 and whole and not piece.reduced
 
+    def _is_framed(self) -> bool:
+        """Whether it is one large, solid box, so that filling only the border repays the kernels that takes."""
+        piece = self.pieces[0]
+        solid = piece.box is not None and piece.origin.op is EMBED and all(span.step == 1 for span in piece.box)
+        return solid and len(self.pieces) == 1 and math.prod(piece.value.shape) >= WORTH_A_BORDER
+
     def _may_pile_up(self) -> bool:
         """Whether enough terms could land on one element for a float32 sum to drift. The indices are not known yet.
 
@@ -65,7 +73,10 @@ class Scattered(NamedTuple):
         start = Expression("literal", dtype, (), scatter_start(self.pieces[0].combine, dtype))
         whole = new_view(Value(self.shape, start), device, self.order if order is None else order)
         apart = _disjoint([piece.box for piece in self.pieces])
-        if not apart or sum(math.prod(piece.value.shape) for piece in self.pieces) < math.prod(self.shape):
+        if device == "cpu" and self._is_framed():
+            for draft in _border(whole, self.shape, self.pieces[0], start):
+                timeline.add(draft)
+        elif not apart or sum(math.prod(piece.value.shape) for piece in self.pieces) < math.prod(self.shape):
             timeline.add(Draft(self.shape, [Store(whole, start)], device))
         drafts: list[Draft] = []
         for piece in self.pieces:
@@ -79,6 +90,18 @@ class Scattered(NamedTuple):
         for draft in drafts:
             timeline.add(draft)
         return Value.of(whole, self.shape)
+
+
+def _border(whole: View, shape: Shape, piece: Piece, zero: Expression) -> Iterator[Draft]:
+    """Zeros around a piece's box: before and after it on each axis, within the box on the earlier axes."""
+    box = piece.box or ()
+    for axis, span in enumerate(box):
+        sides: dict[Shape, list[Store]] = {}
+        for start, stop in ((0, span.start), (span.stop, shape[axis])):
+            starts = (*[earlier.start for earlier in box[:axis]], start, *[0] * (len(shape) - axis - 1))
+            side = (*map(len, box[:axis]), stop - start, *shape[axis + 1 :])
+            sides.setdefault(side, []).append(Store(sliced(whole, starts, (1,) * len(shape), side), zero))
+        yield from (Draft(side, stores, "cpu", origins=[piece.origin]) for side, stores in sides.items())
 
 
 def _cast(value: Value, dtype: DType) -> Value:

@@ -8,9 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinygrad_de.compiler.drafts import Draft, Store
 from tinygrad_de.compiler.expressions import (
-    Expression,
     Value,
     View,
     cost_of,
@@ -20,7 +18,7 @@ from tinygrad_de.compiler.expressions import (
     sliced,
     walk,
 )
-from tinygrad_de.compiler.fusion import Timeline, new_view
+from tinygrad_de.compiler.fusion import Timeline
 from tinygrad_de.compiler.layout import Habits
 from tinygrad_de.compiler.plan import Plan
 from tinygrad_de.compiler.scattering import Scattered
@@ -127,30 +125,9 @@ class Workspace(ABC):
     def value(self, symbol: Symbol) -> Value:
         found = self.values[symbol]
         if isinstance(found, Scattered):
-            found = self.values[symbol] = self.assembled(found, symbol.device, self.orders.get(symbol))
+            found = self.values[symbol] = found.store(self.timeline, symbol.device, self.orders.get(symbol))
         assert isinstance(found, Value)
         return found
-
-    def assembled(self, scattered: Scattered, device: str, order: Shape | None) -> Value:
-        """Store the pieces. Around one large box, only the border is filled with zeros."""
-        piece, shape = scattered.pieces[0], scattered.shape
-        box, size = piece.box or (), math.prod(piece.value.shape)
-        boxed = len(scattered.pieces) == 1 and piece.origin.op is EMBED and all(span.step == 1 for span in box)
-        if not boxed or size < 8 * LARGE or device != "cpu" or piece.value.shape != tuple(map(len, box)):
-            return scattered.store(self.timeline, device, order)
-        zero = Expression("literal", piece.value.expression.dtype, (), 0)
-        whole = new_view(Value(shape, zero), device, order or scattered.order)
-        for axis, span in enumerate(box):
-            sides: dict[Shape, list[Store]] = {}
-            for start, stop in ((0, span.start), (span.stop, shape[axis])):
-                starts = (*[earlier.start for earlier in box[:axis]], start, *[0] * (len(shape) - axis - 1))
-                side = (*piece.value.shape[:axis], stop - start, *shape[axis + 1 :])
-                sides.setdefault(side, []).append(Store(sliced(whole, starts, (1,) * len(shape), side), zero))
-            for side, stores in sides.items():
-                self.timeline.add(Draft(side, stores, device, origins=[piece.origin]))
-        inside = Store(piece.place(whole), piece.value.expression)
-        self.timeline.add(Draft(piece.value.shape, [inside], device, origins=[piece.origin]))
-        return Value.of(whole, shape)
 
     def stored(self, symbol: Symbol) -> Value:
         """The value as a plain view of memory."""

@@ -3,10 +3,10 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from tinygrad_de.compiler.cpu.target import Target
+from tinygrad_de.compiler.cpu.tiles import TileAxis, best_tile, clashes
 from tinygrad_de.compiler.expressions import cost_of, extent
 from tinygrad_de.compiler.plan import Kernel
 from tinygrad_de.ops import Shape
@@ -15,7 +15,6 @@ from tinygrad_de.ops.elementwise import TRANSCENDENTAL
 ANY_PARTS = 0
 _CYCLES_PER_THREAD = 3000  # Handing work to another core costs about a tenth of this.
 _BYTES_PER_CYCLE = 32
-_LATENCY = 8  # Independent sums that keep the multiply-add units busy.
 _LARGEST_PANEL = 256 * 1024
 _CACHED = 96 * 1024
 
@@ -151,62 +150,6 @@ def _is_long_chain(kernel: Kernel) -> bool:
     return sum(x.op in TRANSCENDENTAL for x in kernel.instructions) in (1, 2) and math.prod(kernel.sizes) >= 4096
 
 
-class _TileAxis(NamedTuple):
-    """How many registers lie along it, which factors vary along it, and how many of those have clashing rows."""
-
-    registers: int
-    in_left: bool
-    in_right: bool
-    clashing: int
-
-
-def _clashes(stride: int) -> bool:
-    """Rows that lie a multiple of 4 KB apart compete for one set of the cache."""
-    return stride > 0 and stride % 1024 == 0
-
-
-def _loads(axes: Sequence[_TileAxis], shape: Sequence[int]) -> tuple[int, int]:
-    left = right = 1
-    for axis, n in zip(axes, shape):
-        left, right = left * n if axis.in_left else left, right * n if axis.in_right else right
-    return left, right
-
-
-@functools.lru_cache(maxsize=4096)
-def _best_tile(
-    axes: tuple[_TileAxis, ...], vectors: tuple[bool, ...], largest: int, registers: int
-) -> tuple[Shape, float]:
-    """Its shape, and the cycles for each multiply-add. `vectors` says which factors are loaded as vectors."""
-
-    def fits(shape: Shape) -> bool:
-        loads, sums = _loads(axes, shape), math.prod(shape)
-        held = min(loads) if max(loads) < sums else 1
-        scalars_held = held > 1 and not vectors[loads.index(held)]  # LLVM then needs one register more.
-        return sums <= largest and sums + held + (2 if scalars_held else 1) <= registers
-
-    @functools.cache
-    def pace(shape: Shape) -> float:
-        loads = _loads(axes, shape)
-        cache_traffic = sum([n * (0.15 if vector else 0.05) for n, vector in zip(loads, vectors)])
-        return max(math.prod(shape), sum(loads), _LATENCY) / 2 + cache_traffic + 0.3
-
-    def cycles(shape: Shape) -> float:
-        """For all tiles, the short ones at the edges included."""
-        kinds: list[tuple[int, Shape]] = [(1, ())]
-        drawbacks = 0
-        for axis, n in zip(axes, shape):
-            full, rest = divmod(axis.registers, n)
-            parts = [(full, n), (1, rest)] if rest else [(full, n)]
-            kinds = [(times * more, (*earlier, size)) for times, earlier in kinds for more, size in parts]
-            drawbacks += (rest > 0) + (axis.clashing if n > 2 else 0)  # Each kind of edge is more code to compile.
-        return sum([times * pace(kind) for times, kind in kinds]) * (1 + 0.02 * drawbacks)
-
-    shapes = [x for x in itertools.product(*[range(1, min(axis.registers, 12) + 1) for axis in axes]) if fits(x)]
-    fullest = max(map(math.prod, shapes))
-    best = min((shape for shape in shapes if 2 * math.prod(shape) >= fullest), key=cycles)
-    return best, cycles(best) / math.prod(axis.registers for axis in axes)
-
-
 def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tuple[Schedule, float]:
     sizes, rank = kernel.sizes, len(kernel.sizes) - kernel.reduced
     factors = kernel.factors()
@@ -225,8 +168,8 @@ def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tup
     cycles = math.inf
     for pair in sorted(pairs) or [()]:
         steps = [(counts[axis], strides[0][axis], strides[1][axis]) for axis in pair]
-        axes = [_TileAxis(n, bool(left), bool(right), _clashes(left) + _clashes(right)) for n, left, right in steps]
-        shape, each = _best_tile(tuple(axes), tuple(bool(side[vector]) for side in strides), largest, registers)
+        axes = [TileAxis(n, bool(left), bool(right), clashes(left) + clashes(right)) for n, left, right in steps]
+        shape, each = best_tile(tuple(axes), tuple(bool(side[vector]) for side in strides), largest, registers)
         if each * math.prod(counts) < cycles:
             tile, cycles = dict(zip(pair, shape)), each * math.prod(counts)
 
