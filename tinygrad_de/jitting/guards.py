@@ -55,6 +55,8 @@ class Guards:
     Attributes:
         found: By the id of an object or of a stand-in, its expression and its path.
         tensors: Each tensor that was found, with whether another may take its place, as for an argument.
+        postponed: By id, the condition that a written tensor has been replaced. It need not be tested while the
+            tensor's array is the one of the last call.
         references: The weak references. Once one is dead, the guards can never pass again.
     """
 
@@ -63,6 +65,7 @@ class Guards:
         self.found: dict[int, tuple[str, str]] = {}
         self.tensors: list[tuple[Tensor, bool]] = []
         self.references: list[weakref.ref[Any]] = []
+        self.postponed: dict[int, str] = {}
         self._fixed: set[int] = set()  # Their expressions are constants.
         self._unpacked: dict[tuple[int, type, Any], str] = {}
         outside = recording.watcher.found
@@ -149,7 +152,7 @@ class Guards:
         elif type(above) is places.Attributes and type(key) is str and _is_plain_lookup(above.owner, key):
             expression = source.attribute(self.expression(above.owner), key)
         else:
-            expression = f"{owner}[{known}]"
+            expression = f"{self._table(place.owner)}[{known}]"
         self._holds(place, expression)
 
     def _table(self, table: Any) -> str:
@@ -195,6 +198,7 @@ class Guards:
     def _sifted(self, place: Place, owner: str) -> None:
         """The test is slow, and is needed only where an attribute is new, has another type, or is a container."""
         source, table = self.source, place.owner
+        owner = self._table(table)
         doubts = [f"(*{owner},) != {source.constant(tuple(table))}"]
         for name in table.keys() - place.value:
             value, kind = f"{owner}[{source.constant(name)}]", type(table[name])
@@ -272,6 +276,8 @@ class Guards:
             self.tensors.append((value, by_contents))
         if by_contents:
             checks_type = kind is not CellType and not (kind in (list, dict) and _is_private(place))
+        elif id(value) in self.recording.writes:
+            self.postponed[id(value)], checks_type = f"{variable} is not {self._weakly(value)}", False
         else:
             self._is(variable, value, path)
             checks_type = not (is_immutable_class(kind) or issubclass(kind, Tensor))  # `__class__` can be assigned.
@@ -347,4 +353,4 @@ def _is_plain_lookup(owner: Any, name: str) -> bool:
     """Whether `owner.name` gives the entry of its `__dict__`, and runs no code."""
     kind = type(owner)
     is_hidden = hasattr(type(places.Member.get(kind, name)), "__set__")
-    return not is_hidden and type(kind.__getattribute__) is not FunctionType
+    return name.isidentifier() and not is_hidden and type(kind.__getattribute__) is not FunctionType

@@ -60,8 +60,8 @@ class Source:
         self.add(f"{name} = {expression}", subject)
         return name
 
-    def miss_if(self, condition: str, subject: str) -> None:
-        self.add(f"if {condition}: return misses[{len(self._subjects)}]", subject)
+    def miss_if(self, condition: str, subject: str, indent: str = "") -> None:
+        self.add(f"{indent}if {condition}: return misses[{len(self._subjects)}]", subject)
 
     def end_guards(self) -> None:
         self._indent = " "

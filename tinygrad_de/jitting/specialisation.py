@@ -72,6 +72,8 @@ class Writer:
         self._guard_tensors()
         self.effects = Effects(self.source, recording, self.cells)
         self._fetch_cells()
+        for key, replaced in self.guards.postponed.items():
+            self.source.miss_if(replaced, self.cells[key][1])
         wanted = [x._value for x in recording.tensors] + [x._value for x in recording.leaves if x._value is not None]
         wanted += [x for x in (recording.live.body.inputs if recording.live else ()) if x not in self.inputs]
         self.results = {symbol: self._output(symbol) for symbol in dict.fromkeys(wanted)}
@@ -120,7 +122,7 @@ class Writer:
             source.miss_if(f"{variable}._node is not None", subject)
             return False
         held = source.let(f"{variable}._node", subject)
-        source.miss_if(f"{held}.tracked is not {node.tracked}", subject)
+        source.miss_if(f"not {held}.tracked" if node.tracked else f"{held}.tracked", subject)
         if is_input or type(node) is not Leaf:
             source.miss_if(f"type({held}) is not {source.constant(type(node))}", subject)
         if type(node) is Leaf and node.thawed is not None:
@@ -129,7 +131,8 @@ class Writer:
             source.miss_if(f"{held} is not {self.cells[id(node)][0]}", subject)
         self.cells.setdefault(id(node), (held, f"{path}.grad"))
         if id(node) in touched:
-            source.miss_if(f"{held}.hooks is not {source.constant(node.hooks)}", f"the hooks of {path}")
+            differs = f" is not {source.constant(node.hooks)}" if node.hooks else ""
+            source.miss_if(f"{held}.hooks{differs}", f"the hooks of {path}")
         return id(node) in touched
 
     def _guard_layout(self, expression: str, value: Any, path: str) -> None:
@@ -223,7 +226,10 @@ class Writer:
             needed += f" or {count} != {UNSHARED + 1}"
             arguments.append(f"{count} == {UNSHARED + 1}")
         slow = source.call(getattr(Slot, method), source.constant(Slot.of(symbol)), *arguments)
-        source.add(f"if {needed}: {array} = {slow}; {last} = {source.call(weakref.ref, array)}", subject)
+        source.add(f"if {needed}:", subject)
+        if method == "claim" and key in self.guards.postponed:
+            source.miss_if(self.guards.postponed.pop(key), path, indent=" ")
+        source.add(f" {array} = {slow}; {last} = {source.call(weakref.ref, array)}", subject)
         return array
 
     def _constant(self, cell: Constant, symbol: Symbol) -> str:

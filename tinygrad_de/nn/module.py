@@ -86,6 +86,11 @@ class Module:
     _hooks: tuple[Hook, ...] = ()
     _unsaved: frozenset[str] = frozenset()
 
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        module = super().__new__(cls)
+        vars(module)["_hooks"] = ()  # Every call looks at it, and finds it sooner here than on the class.
+        return module
+
     def _forward_is_missing(self, *_: Any, **__: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} cannot be called: it defines no forward method")
 

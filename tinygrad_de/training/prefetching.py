@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.arrays import random
-from tinygrad_de.programs.trees import flatten
 
 END = object()
 """What a job returns when its stream has ended."""
@@ -30,29 +29,21 @@ def set_foreign_random_state(state: tuple[Any, Any]) -> None:
 
 
 def prefetched(jobs: Iterator[Callable[[], Any]], workers: int) -> Iterator[Any]:
-    """Each job's result, in order. The first runs here, which shows what random numbers the jobs draw."""
+    """Each job's result, in order. The first runs here, which shows whether the jobs draw from `td.random`."""
     results = itertools.takewhile(lambda result: result is not END, (job() for job in jobs))
     if not workers:
         yield from results
         return
-    own, foreign = random.STATE.item(), foreign_random_state()
+    own = random.STATE.item()
     batch = next(results, END)
     if batch is not END and random.STATE.item() != own:  # Threads would race the caller's dropout for these numbers.
         yield from itertools.chain([batch], results)
         return
-    draws = foreign_random_state() != foreign
     pool = futures.ThreadPoolExecutor(workers, "DataLoader")
     pending: collections.deque[futures.Future[Any]] = collections.deque()
-    seen: collections.Counter[Any] = collections.Counter()
     try:
         while batch is not END:
             pending.extend(map(pool.submit, itertools.islice(jobs, _AHEAD * workers - len(pending))))
-            if draws:
-                # New shapes make `jit` trace, and it would blame the step for numbers drawn in the meantime.
-                shapes = tuple(np.shape(leaf) for leaf in flatten(batch)[0])
-                seen[shapes] += 1
-                if seen[shapes] <= 2:
-                    futures.wait(pending)
             yield batch
             batch = pending.popleft().result() if pending else END
     finally:

@@ -12,7 +12,7 @@ import operator
 import threading
 import weakref
 from contextvars import ContextVar
-from types import CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -188,6 +188,8 @@ class Follower:
         owner = self._pop()
         if self.is_own and issubclass(type(owner), Tensor):
             return self.push(TENSOR)
+        if self.is_own and type(owner) is ModuleType and not owner.__name__.startswith(PACKAGE):
+            return self.push(getattr(owner, name, UNKNOWN))
         member = Member.get(type(owner), name)
         value = self.watcher.attribute(owner, name)
         if type(member) is property and purity.is_watched(member.fget):
