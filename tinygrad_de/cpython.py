@@ -1,7 +1,7 @@
 """All that depends on how CPython works inside: reference counts, frames and bytecode.
 
-Counts are tested here on import, and bytecode by `watching.can_watch`. Where a test fails, arrays are copied before
-each write, and jitted functions run eagerly.
+Each has a self-test: counts on import, bytecode in `watching.session.can_watch`, and the layout of objects before the
+first compilation. Where one fails, arrays are copied before each write, or code runs on NumPy.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 R = TypeVar("R")
 
@@ -82,6 +84,31 @@ class Uninterrupted:
 
     __slots__ = ("__getitem__",)
     __getitem__: Callable[[Any], int]
+
+
+def native_layout() -> dict[str, int]:
+    """Where a tuple's `items` and an array's `data` pointer lie, and some C functions' addresses."""
+    names = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_AsVoidPtr", "PyLong_FromLongLong")
+    addresses = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names}
+    return {"items": tuple.__basicsize__, "data": object.__basicsize__, **addresses}
+
+
+def knows_native_layout() -> bool:
+    layout, array = native_layout(), np.zeros(1)
+    holder = (array,)
+    first, data = (
+        ctypes.c_size_t.from_address(x).value for x in (id(holder) + layout["items"], id(array) + layout["data"])
+    )
+    return (first, data) == (id(array), array.ctypes.data)
+
+
+def built_in_functions(address: int) -> Callable[[Any], Any]:
+    """Given `self`, the result makes a function of one argument from native code. It is quicker than ctypes."""
+    name, takes_one_argument = ctypes.create_string_buffer(b"native"), 8
+    definition = (ctypes.c_size_t * 4)(ctypes.addressof(name), address, takes_one_argument, 0)  # A PyMethodDef.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))  # Functions read it even as the interpreter exits.
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return lambda self: signature(("PyCFunction_NewEx", ctypes.pythonapi))(definition, self, None)
 
 
 def is_immutable_class(kind: type) -> bool:

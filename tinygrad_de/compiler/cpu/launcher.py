@@ -38,6 +38,12 @@ def plan_for(program: Program, in_place: Mapping[int, int], target: Target) -> P
     return lower(program, in_place, target.vector_bytes, lambda kernel: estimate(kernel, target))
 
 
+class _Address(int):
+    """Of a program. It keeps alive the `memory` that the program refers to."""
+
+    memory: Any
+
+
 class Launcher:
     """`call` and `error` are those of `Executable`. `call` keeps alive all that native code has addresses of.
 
@@ -70,9 +76,9 @@ class Launcher:
     def call(self) -> Callable[[tuple[Any, ...]], int]:
         if self._parts > 1 or self._borrowed or self._family:
             return functools.partial(Launcher.run, self)
-        call = functools.partial(self._runtime.enter, self._program)
-        vars(call)["memory"] = self._calls, self._kept
-        return call
+        address = _Address(self._program.value or 0)
+        address.memory = self._calls, self._kept
+        return self._runtime.bound_entry(address)  # type: ignore[no-any-return]
 
     def run(self, arrays: tuple[Any, ...]) -> int:
         """As `call`, which is quicker for a tiny program."""

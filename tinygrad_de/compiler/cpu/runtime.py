@@ -12,6 +12,7 @@ import threading
 
 from tinygrad_de.compiler.cpu.target import YIELD, host, load
 from tinygrad_de.compiler.threads import get_num_threads
+from tinygrad_de.cpython import built_in_functions, native_layout
 
 _IDLE_SPINS = 20_000  # Some hundreds of microseconds: enough for the Python between two steps.
 
@@ -225,6 +226,16 @@ go:
   ret i64 %status
 }}
 
+; The same as a built-in function of Python, whose `self` is the address of `program` as an int.
+define ptr @enter_from_python(ptr %self, ptr %tuple) {{
+  %program = call ptr inttoptr (i64 {PyLong_AsVoidPtr} to ptr)(ptr %self)
+  %thread = call ptr inttoptr (i64 {PyEval_SaveThread} to ptr)()
+  %status = call i64 @enter(ptr %program, ptr %tuple)
+  call void inttoptr (i64 {PyEval_RestoreThread} to ptr)(ptr %thread)
+  %result = call ptr inttoptr (i64 {PyLong_FromLongLong} to ptr)(i64 %status)
+  ret ptr %result
+}}
+
 ; While it owns the job slot, every part runs on this thread.
 define i64 @enter_alone(ptr %program, ptr %tuple) {{
   %outcome = cmpxchg ptr @owner, i64 0, i64 1 acquire monotonic
@@ -249,19 +260,18 @@ define i64 @enter_threaded(ptr %program, ptr %tuple) {{
 
 class Runtime:
     def __init__(self) -> None:
-        # A tuple's items follow its fixed part, and an array's data pointer follows the object header.
         source = _SOURCE.format(
             YIELD=YIELD,
             pause="call void @llvm.x86.sse2.pause()" if host().is_x86 else "",
             idle=_IDLE_SPINS,
             patience=50 * _IDLE_SPINS,
-            items=tuple.__basicsize__,
-            data=object.__basicsize__,
+            **native_layout(),
         )
         engine, _ = load(source, host())
         address = engine.get_function_address
         entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
         self.enter = entry(address("enter"))
+        self.bound_entry = built_in_functions(address("enter_from_python"))
         self.entries = entry(address("enter_alone")), entry(address("enter_threaded"))
         self.loop: int = address("loop")
         self._serve = ctypes.CFUNCTYPE(None)(address("serve"))

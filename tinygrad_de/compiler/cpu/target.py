@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 
+from tinygrad_de.cpython import knows_native_layout
+
 _ENGINE_BYTES = 48 * 1024
 
 
@@ -48,7 +50,7 @@ def refusal() -> str | None:
         binding.check_jit_execution()
     except OSError as error:
         return f"this process may not make memory executable ({os.strerror(error.errno or 0)})"
-    return None
+    return None if knows_native_layout() else "this Python lays out its objects in an unknown way"
 
 
 def parse(source: str) -> Any:
