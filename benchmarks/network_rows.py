@@ -48,7 +48,7 @@ def pytorch_runners(network, compiled=False):
         tensor = torch.from_numpy(array)
         return tensor.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor
 
-    batches, weights = network.batches(), starting_weights(network)
+    batches, weights = list(network.batches()), starting_weights(network)
     layouts = [torch.channels_last, torch.contiguous_format] if batches[0][0].ndim == 4 else [torch.contiguous_format]
     for layout in layouts[:1] if compiled else layouts:
         model, loss = network.make(networks.Library(torch, torch.nn, torch.nn.functional, segment_sum, slope))
@@ -63,7 +63,7 @@ def pytorch_runners(network, compiled=False):
 def _jax_runners(name, network):
     from benchmarks.libraries import jax_steps
 
-    yield jax_steps.network_runner(name, starting_weights(network), network.batches(), RATE)
+    yield jax_steps.network_runner(name, starting_weights(network), list(network.batches()), RATE)
 
 
 def contenders_for(name, network):

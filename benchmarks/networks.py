@@ -195,8 +195,9 @@ class Network(NamedTuple):
     sizes: list[tuple[int, ...]]
 
     def batches(self):
+        """One at a time, so that converting them does not raise the peak of memory."""
         generator = np.random.default_rng(0)
-        return [self.draw(generator, *size) for size in self.sizes]
+        return (self.draw(generator, *size) for size in self.sizes)
 
 
 def _fixed(make, draw, *size, **options):

@@ -70,6 +70,17 @@ def test_a_value_that_is_padded_and_also_used_as_it_is_is_stored_once():
     assert plan_of(lambda x, w: [block(x, w)], arrays)[0].arena_sizes["cpu"] < 2.5 * arrays[0].nbytes
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_reductions_of_the_same_array_share_a_pass_unless_one_needs_another(axis):
+    def statistics(x):
+        total = x.sum(axis, keepdims=True)
+        return [total, (x * x).sum(axis), x.max(axis), ((x - total) ** 2).sum(axis)]
+
+    arrays = [normal(np.random.default_rng(0), 101, 77)]
+    assert_matches_eager(statistics, arrays)
+    assert sum(step.kernel.reduced > 0 for step in plan_of(statistics, arrays)[0].steps) == 2
+
+
 def written_out(query, key, value, mask, is_causal):
     key, value = (td.repeat(x, query.shape[1] // key.shape[1], 1) for x in (key, value))
     allowed = mask & np.tri(query.shape[2], key.shape[2], dtype=bool) if is_causal else mask

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 from tinygrad_de.compiler.drafts import Draft, Store
 from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, rewrite
-from tinygrad_de.compiler.plan import HostCall, Loop, Plan, Step
+from tinygrad_de.compiler.plan import REDUCTIONS, HostCall, Loop, Plan, Step
 from tinygrad_de.ops import Shape
 
 _HEAVIEST_KERNEL = 400
 _HEAVIEST_EPILOGUE = 8
 _LOOK_BACK = 6
 _MOST_STORES = 12
+_MOST_REDUCTIONS = 3
+_WORTH_SHARING = 4096
 
 
 class Timeline:
@@ -34,6 +36,24 @@ class Timeline:
             if draft.check is not None:
                 self.fallible_at = len(self.work) - 1
                 self._required.add(draft)
+
+    def add_reduction(self, new: Draft) -> None:
+        """On the CPU, it joins a recent reduction over the same memory, so that both take one pass."""
+        (store,), sizes = new.stores, new.shape + new.reduced
+        views = [view for view in new.views() if view.buffer is not None]
+        earliest = max([self.written_at.get(view.buffer, -1) for view in views if view.buffer], default=-1)
+        large = {view for view in views if extent(sizes, view.strides) == math.prod(sizes)}
+        may_join = new.device == "cpu" and new.vector is None and math.prod(sizes) >= _WORTH_SHARING
+        for position in range(max(earliest + 1, len(self.work) - _LOOK_BACK), len(self.work)) if may_join else ():
+            old = self.work[position]
+            if not isinstance(old, Draft) or not old.open or old.vector is not None or large.isdisjoint(old.views()):
+                continue
+            alike = (old.shape, old.reduced, old.stores[0].view.strides) == (new.shape, new.reduced, store.view.strides)
+            if alike and sum(x.op in REDUCTIONS for x in old.expressions()) < _MOST_REDUCTIONS:
+                old.stores.append(store)
+                self._note(position, [store])
+                return
+        self.add(new)
 
     def add_call(self, call: HostCall | Loop, results: Sequence[Buffer]) -> None:
         self.work.append(call)

@@ -33,7 +33,7 @@ class Instruction(NamedTuple):
     literal          number
     index            offset, strides            offset + sum(position * strides)
     load             operand, offset            an input, if any, is added to the offset
-    sum, max, min                               its input, combined over the reduced axes; at most one in a kernel
+    sum, max, min                               its input, combined over the reduced axes; a GPU's kernel has one
     store            operand, offset, combine   the first input is the value, a second is added to the offset;
                                                 `combine` is None, or the primitive that joins it to what is there
     mix              matrices, cells            see `mixing.py`. It stands between one load and one store, which
@@ -90,9 +90,9 @@ class Kernel(NamedTuple):
     def reduction(self) -> int | None:
         return next((number for number, x in enumerate(self.instructions) if x.op in REDUCTIONS), None)
 
-    def factors(self) -> tuple[int, ...]:
-        """The two loads whose product is summed, if this is a contraction of floats."""
-        position = self.reduction()
+    def factors(self, position: int | None = None) -> tuple[int, ...]:
+        """The two loads whose product a reduction sums, if they are floats. By default it is the first reduction."""
+        position = self.reduction() if position is None else position
         if position is None or self.instructions[position].op != "sum":
             return ()
         term = self.instructions[self.instructions[position].inputs[0]]

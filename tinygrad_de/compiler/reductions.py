@@ -100,7 +100,7 @@ def _reduce_once(
     view = new_view(Value(shape, total), origin.device, order)
     store = Store(View(view.buffer, 0, tuple(view.strides[axis] for axis in free)), total)
     tiled = vector is not None and origin.device == "cpu"  # A GPU's thread has one result, and takes any epilogue.
-    timeline.add(
+    timeline.add_reduction(
         Draft(
             sizes[: len(free)],
             [store],

@@ -44,10 +44,30 @@ def emit(name: str, kernel: Kernel, schedule: Schedule) -> tuple[str, set[str]]:
     return "\n".join([head, "entry:", *code.lines, "ret i64 0", "}"]), code.declarations
 
 
+class _Sum:
+    """The arithmetic of the reduction at instruction `number`. `sources` give its term, or the term's two factors."""
+
+    def __init__(self, code: VectorMath, kernel: Kernel, number: int) -> None:
+        op, dtype, term = kernel.instructions[number][:3]
+        self.code, self.number, self.sources = code, number, kernel.factors(number) or term
+        self.identity = code.literal(identity_of(op, dtype), dtype)
+        self.combine = functools.partial(code.apply, REDUCTIONS[op], dtype)
+
+    def added(self, total: Register, values: list[Register]) -> Register:
+        # Left to LLVM, whether a product is rounded before it is added would depend on the code around it.
+        return self.code.fmuladd(*values, total) if len(values) == 2 else self.combine(total, *values)
+
+    def padded(self, value: Register, width: int, lanes: int) -> Register:
+        """The lanes beyond the end of the axis hold the identity."""
+        parts = [self.code.spread(x, width) for x in (value, self.identity)]
+        return self.code.shuffle(parts[0], parts[1], [min(lane, width) for lane in range(lanes)])
+
+
 class _Emitter:
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
         self.kernel, self.schedule, self.code = kernel, schedule, VectorMath()
-        self.axes_of, self.reduction = kernel.axes_of(), kernel.reduction()
+        self.axes_of = kernel.axes_of()
+        self.reductions = [number for number, x in enumerate(kernel.instructions) if x.op in REDUCTIONS]
         self.summed, self.general = schedule.summed, schedule.parts == ANY_PARTS
         self.after_reduction: set[int] = set()
         for number, x in enumerate(kernel.instructions):
@@ -245,9 +265,8 @@ class _Emitter:
 
     def _tile(self, corner: Corner, _: list[Register]) -> list[Register]:
         points = self._points(corner, self.schedule.order)
-        if self.reduction is not None:
-            for point, total in zip(points, self._reduce(self.reduction, corner, points)):
-                corner.values[self._key(self.reduction, point)] = total
+        if self.reductions:
+            self._reduce(corner, points)
         if any(x.op == "mix" for x in self.kernel.instructions):
             for point in points:
                 self._mix(corner, point)
@@ -296,52 +315,35 @@ class _Emitter:
 
         self.code.when((index < low) | (index >= high), fail)
 
-    def _reduce(self, number: int, corner: Corner, points: list[Point]) -> list[Register]:
-        code, vector, factors = self.code, self.schedule.vector, self.kernel.factors()
-        op, dtype, term = self.kernel.instructions[number][:3]
-        identity = code.literal(identity_of(op, dtype), dtype)
+    def _reduce(self, corner: Corner, points: list[Point]) -> None:
+        """Give each reduction its value at each point. Along a summed vector, each has `copies` running totals."""
+        code, vector, lanes = self.code, self.schedule.vector, self.schedule.lanes
         along_sum = vector in self.summed
         copies = self.schedule.tile.get(vector, 1) if vector is not None and along_sum else 1
-        lanes = self.schedule.lanes
-        starts = [
-            code.spread(identity, lanes if along_sum else self._width(corner, p)) for p in points for _ in range(copies)
-        ]
-
-        def combine(a: Register, b: Register) -> Register:
-            return code.apply(REDUCTIONS[op], dtype, a, b)
-
-        def added(total: Register, values: list[Register]) -> Register:
-            # Left to LLVM, whether a product is rounded before it is added would depend on the code around it.
-            return code.fmuladd(*values, total) if factors else combine(total, *values)
-
-        def padded(value: Register, width: int) -> Register:
-            """The lanes beyond the end of the axis hold the identity."""
-            picks = [min(lane, width) for lane in range(lanes)]
-            return code.shuffle(code.spread(value, width), code.spread(identity, width), picks)
+        sums = [(point, _Sum(code, self.kernel, number)) for point in points for number in self.reductions]
+        widths = [lanes if along_sum else self._width(corner, point) for point, _ in sums]
+        starts = [code.spread(x.identity, width) for (_, x), width in zip(sums, widths) for _ in range(copies)]
 
         def accumulate(inside: Corner, totals: list[Register]) -> list[Register]:
-            totals = list(totals)
+            totals, masks = list(totals), self._lanes_at_the_end(inside)
             for copy, further in enumerate(self._points(inside, self.summed)):
                 width = self._width(inside, further) if along_sum else lanes
-                for first, point in zip(range(0, len(totals), copies), points):
-                    values = [self._value(source, inside, point | further) for source in factors or term]
-                    if masks := self._lanes_at_the_end(inside):
-                        for place, mask in enumerate(masks, first):
-                            totals[place] = code.where(mask, added(totals[place], values), totals[place])
-                    else:
-                        values = [padded(value, width) for value in values] if width < lanes else values
-                        totals[first + copy] = added(totals[first + copy], values)
+                for first, (point, x) in zip(range(0, len(totals), copies), sums):
+                    values = [self._value(source, inside, point | further) for source in x.sources]
+                    for place, mask in enumerate(masks, first):
+                        totals[place] = code.where(mask, x.added(totals[place], values), totals[place])
+                    if not masks:
+                        values = [x.padded(value, width, lanes) for value in values] if width < lanes else values
+                        totals[first + copy] = x.added(totals[first + copy], values)
             return totals
 
         totals = self._nest(self.summed, corner, starts, accumulate)
-        results = []
-        for place in range(len(points)):
-            total = functools.reduce(combine, totals[place * copies : (place + 1) * copies])
+        for first, (point, x) in zip(range(0, len(totals), copies), sums):
+            total = functools.reduce(x.combine, totals[first : first + copies])
             while along_sum and total.width > 1:
                 half = total.width // 2
-                total = combine(*(code.shuffle(total, total, range(first, first + half)) for first in (0, half)))
-            results.append(total)
-        return results
+                total = x.combine(*(code.shuffle(total, total, range(start, start + half)) for start in (0, half)))
+            corner.values[self._key(x.number, point)] = total
 
     def _lanes_at_the_end(self, corner: Corner) -> list[Register]:
         """Past the last whole tile of a summed vector of given size: the lanes to which tuned code would add."""

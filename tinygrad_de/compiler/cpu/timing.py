@@ -32,7 +32,7 @@ class StepTime(NamedTuple):
 
 
 def _flops(kernel: Kernel) -> int:
-    return 2 * math.prod(kernel.sizes) if kernel.factors() else 0
+    return 2 * math.prod(kernel.sizes) if kernel.factors() and kernel.vector is not None else 0
 
 
 def time_kernels(program: Program, in_place: Mapping[int, int]) -> list[StepTime]:

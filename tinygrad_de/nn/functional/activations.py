@@ -213,5 +213,6 @@ def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     shifted, empty, axes = _shifted("log_softmax", x, axis)
     # The largest term, 1, stays out of the sum, where it would swallow a result near 0.
     largest = (shifted == 0).astype(shifted.dtype)
+    others = apply(SUM, exp(shifted) - largest, axes=axes, keepdims=True)
     ties = apply(SUM, largest, axes=axes, keepdims=True) - 1
-    return shifted - log1p(where(empty, 0, apply(SUM, exp(shifted) - largest, axes=axes, keepdims=True) + ties))
+    return shifted - log1p(where(empty, 0, others + ties))

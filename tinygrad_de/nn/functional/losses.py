@@ -223,8 +223,8 @@ def _surprisals(x: Tensor, axis: int) -> Tensor:
     """-log softmax(x). The largest term, 1, stays out of the sum, where it would swallow a small loss."""
     shifted = x - apply(MAX, x.detach(), axes=(axis,), keepdims=True)
     largest = apply(CAST, shifted == 0, dtype=x.dtype)
-    ties = apply(SUM, largest, axes=(axis,), keepdims=True) - 1
-    return log1p(apply(SUM, exp(shifted) - largest, axes=(axis,), keepdims=True) + ties) - shifted
+    others = apply(SUM, exp(shifted) - largest, axes=(axis,), keepdims=True)
+    return log1p(others + (apply(SUM, largest, axes=(axis,), keepdims=True) - 1)) - shifted
 
 
 @composite
