@@ -114,6 +114,7 @@ def milliseconds(library, make, arrays, run=lambda step: step):
 
 
 def main(wanted):
+    torch.set_num_threads(td.get_num_threads())
     print("| | Batch of 2: PyTorch | eager | `jit` | Batch of 32: PyTorch | eager | `jit` |\n" + "|---" * 7 + "|")
     small, large = cases(2), cases(32)
     for name in small:

@@ -80,6 +80,7 @@ def pytorch_writer(config, weights, max_length):
     import torch
     from torch.nn import functional
 
+    torch.set_num_threads(td.get_num_threads())
     w = {name: torch.from_numpy(np.array(x)) for name, x in weights.items()}
     width, heads = config["n_embd"], config["n_head"]
     cache = torch.zeros(config["n_layer"], 2, 1, heads, max_length, width // heads)

@@ -100,7 +100,8 @@ def test_graph_attention_equals_its_formula_on_the_adjacency_matrix(example):
     np.testing.assert_allclose(layer(x, sources, targets).numpy(), weights @ h / weights.sum(1)[:, None], atol=1e-6)
 
 
-def test_gpt2_writes_what_pytorch_writes(example):
+def test_gpt2_writes_what_pytorch_writes(example, monkeypatch):
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)  # Other tests keep it at one.
     gpt2, rng = importlib.import_module("gpt2"), np.random.default_rng(0)
     config = {"n_embd": 8, "n_head": 2, "n_layer": 2, "n_positions": 16, "vocab_size": 50, "layer_norm_epsilon": 1e-5}
     shapes = {"wte.weight": (50, 8), "wpe.weight": (16, 8), "ln_f.weight": (8,), "ln_f.bias": (8,)}
