@@ -31,6 +31,11 @@ def test_a_gradient_lost_to_cancellation_is_not_blamed_on_a_rule():
     assert "cannot resolve" in str(trials.try_right(2651))
 
 
+def test_a_cut_that_only_rounding_errors_meet_is_not_blamed():
+    program, ones = trials.right_program(3039)[0], td.ones((3, 3), "float64")
+    assert td.gradcheck(lambda t: program(ones, ones * t), 5611.51)
+
+
 def test_right_programs_raise_no_false_alarm():
     results = [trials.try_right(seed) for seed in (*range(15), 59, 338, 737, 1892, 2219, 4269, 4919)]
     assert [str(result) for result in results if isinstance(result, td.GradcheckError)] == []

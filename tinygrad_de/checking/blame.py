@@ -108,7 +108,11 @@ class _Audit:
         yield Culprit(node, fault, odd, tuple(position - self.first for position in changed), ratio)
         if "f" in kinds:
             size = float(_ODD @ passed[:, cut].sum(axis=1))
-            yield Culprit(node, "blur" if jumps else "cut", size, tuple(position - self.first for position in cut))
+            # The outputs' weights are near 1, so a gradient below their rounding may be all that a cancellation left.
+            pieces = [piece for position in cut if (piece := self.pieces[position]) is not None]
+            faint = all(np.abs(on_host(piece._value)).max(initial=0) < EPSILON for piece in pieces)
+            fault = "blur" if jumps or faint else "cut"
+            yield Culprit(node, fault, size, tuple(position - self.first for position in cut))
 
     def _fades(self, residuals: np.ndarray, odd: float) -> bool:
         """Whether short steps deny the residual. One node has far less noise than the function, so they can tell."""
