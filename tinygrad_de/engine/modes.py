@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
 
 from tinygrad_de.cpython import paused
@@ -144,11 +144,20 @@ def call_in_scope(kind: str, subject: Any, function: Callable[..., R], args: Any
         MODE.reset(token)
 
 
+def call_own_code(function: Callable[..., R], args: Any, kwargs: Any) -> R:
+    """Call one of this package's pure functions. A trace watches it only if an argument could run users' code."""
+    if current_mode().trace is not None and _runs_no_user_code((args, kwargs)):
+        return paused(function, *args, **kwargs)
+    return function(*args, **kwargs)
+
+
 def _runs_no_user_code(argument: Any) -> bool:
     kind = type(argument)
-    if kind is tuple or kind is list:
-        return all(map(_runs_no_user_code, argument))
-    return kind in (int, float, bool, str, type(None)) or kind.__name__ in ("Tensor", "Parameter")
+    if kind is tuple or kind is list or kind is dict:
+        return all(map(_runs_no_user_code, argument.values() if kind is dict else argument))
+    if kind is FunctionType:
+        return argument.__code__.co_filename.startswith(_OWN_CODE) and argument.__closure__ is None
+    return kind in (int, float, bool, str, type(None)) or kind.__name__ in ("Tensor", "Parameter", "FloatStandIn")
 
 
 def composite(function: Callable[P, R]) -> Callable[P, R]:
@@ -157,7 +166,7 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-        if current_mode().trace is not None and all(map(_runs_no_user_code, (*args, *kwargs.values()))):
+        if current_mode().trace is not None and _runs_no_user_code((args, kwargs)):
             result: R = paused(call_in_scope, "composite", name, function, args, kwargs)
             return result
         return call_in_scope("composite", name, function, args, kwargs)

@@ -1,13 +1,21 @@
 """Writing a flat Python function. Of all that a user wrote, only attributes' plain names enter its text."""
 
+import functools
 import itertools
 import keyword
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 
 class Miss(str):
     """What a generated function returns when a guard fails: the name of the thing that has changed."""
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(text: str) -> CodeType:
+    """Other shapes give the same text, with other constants."""
+    return compile(text, "<tinygrad_de.jit>", "exec")
 
 
 class Source:
@@ -69,6 +77,7 @@ class Source:
 
     def build(self) -> Callable[..., Any]:
         self._namespace["misses"] = [Miss(subject) for subject in self._subjects]
-        exec(compile("\n".join(self._lines), "<tinygrad_de.jit>", "exec"), self._namespace)
+        exec(_compiled("\n".join(self._lines)), self._namespace)
         run: Callable[..., Any] = self._namespace.pop("run")  # Left there, it would be a reference cycle.
+        run.__code__ = run.__code__.replace()  # The interpreter tunes code to one set of globals.
         return run

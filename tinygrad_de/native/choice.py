@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from tinygrad_de.engine.modes import current_mode
+from tinygrad_de.engine.modes import call_own_code, current_mode
 from tinygrad_de.engine.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def native(size: int = 0, *, exact: bool = False) -> Callable[[Callable[P, R]], 
         @functools.wraps(function)
         def choose(*args: P.args, **kwargs: P.kwargs) -> R:
             if not current_mode().plain or (size and _first_size(args or kwargs.values()) < size):
-                return function(*args, **kwargs)
+                return call_own_code(function, args, kwargs)
             key: list[Any] = [function, *kwargs]
             tensors: list[Tensor] = []
             if not _describe((*args, *kwargs.values()), key, tensors):
