@@ -88,10 +88,11 @@ class Fused:
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         mode, count = current_mode(), len(self.program.outputs)
-        values, parents = [x._value for x in tensors], [x._node for x in tensors]
+        values = [x._value for x in tensors]
         arrays = self.forward(*values, *self.constants)
         results = list(map(wrap, arrays[:count]))
-        if mode.recording and self.differentiable and any(x is not None and x.tracked for x in parents):
+        parents = [x._node for x in tensors] if mode.recording and self.differentiable else []
+        if any(x is not None and x.tracked for x in parents):
             rule = functools.partial(self._rule, arrays[count:])
             op = Primitive(self.name, "heavy", NotImplemented, NotImplemented, joint_rule=rule)
             if len(self.differentiable) == 1:
