@@ -15,4 +15,4 @@ fi
 
 # The tests that start another Python are left out: the kernel cannot run an Arm program by itself.
 exec qemu-aarch64-static -cpu neoverse-n1 -L "$root/aarch64-conda-linux-gnu/sysroot" "$root/bin/python" -m pytest -q \
-    -p no:cacheprovider tests/compiler --ignore tests/compiler/test_threads.py -k "not executable" "$@"
+    -p no:cacheprovider tests/compiler --ignore-glob '*/test_thread*.py' -k "not executable" "$@"
