@@ -14,7 +14,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import changing, operations, overheads, peak, report
+from benchmarks import changing, operations, overheads, report
 from benchmarks.rows import CONTENDERS, all_rows
 from benchmarks.timing import measure
 
@@ -62,7 +62,11 @@ def main():
     if not jobs:
         sys.exit(f"no row matches {' '.join(arguments.patterns)}. See the names with --list '*'")
     results = {"machine": report.describe_machine(arguments.device), "rounds": arguments.rounds}
-    results |= {"peak": peak.flops() if arguments.device == "cpu" else None, "rows": [], "overheads": [], "failed": []}
+    results |= {"rows": [], "overheads": [], "failed": []}
+    if arguments.device == "cpu":
+        from benchmarks import peak  # It needs LLVM, which a machine with a GPU may lack.
+
+        results["peak"] = peak.flops()
     for _, name, job in jobs:
         try:
             for result in job():
