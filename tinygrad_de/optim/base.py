@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tinygrad_de.arrays.gradients import gradient_cell
-from tinygrad_de.engine.modes import using
+from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap, write
 from tinygrad_de.native import native
 from tinygrad_de.optim.groups import Group, State, checked_number, checked_options, distinct_tensors
@@ -170,30 +170,34 @@ _next_values_natively = native(exact=True)(_next_values)
 
 
 def _update_group(update: Update, built_in: bool, group: Group) -> None:
-    followers, states = group.layout(group.options)[0], []
-    tensors: list[Tensor] = []
+    followers, active = group.layout(group.options)[0], []
     for parameter, state in zip(group.params, group.states):
         if (cell := gradient_cell(parameter)) is not None and (grad := read(cell)) is not None:
+            value = parameter._value
             for name in followers:
-                _follow(state[name], parameter)
-            states.append((parameter, wrap(grad), state))
-    if not states:
+                if (held := state[name]._value).dtype is not value.dtype or type(held) is not type(value):
+                    _follow(state[name], parameter)
+            active.append((parameter, wrap(grad), state))
+    if not active:
         return
     options = dict(group.options)
     if group.cycled is not None:
         options["cycled"] = group.cycled
-        group.adapt([state for _, _, state in states], options)
-    names = tuple(states[0][2])
-    for parameter, grad, state in states:
-        tensors += parameter, grad, *map(state.__getitem__, names)
-    results = iter((_next_values_natively if built_in else _next_values)(update, group.rate, options, names, tensors))
-    for parameter, _, state in states:
-        for name, value in zip(names, results):
-            if built_in:  # Its state needs none of the checks of `assign`.
-                write(state[name], read(value))
-            else:
-                state[name].assign(value)
-        parameter.assign(next(results))
+        group.adapt([state for _, _, state in active], options)
+    names = tuple(active[0][2])
+    tensors: list[Tensor] = []
+    targets: list[Tensor] = []
+    for parameter, grad, state in active:
+        entries = [state[name] for name in names]
+        tensors += parameter, grad, *entries
+        targets += *entries, parameter
+    results = (_next_values_natively if built_in else _next_values)(update, group.rate, options, names, tensors)
+    plain = built_in and current_mode().plain
+    for target, result in zip(targets, results):
+        if plain and target._origin is None and result._value.dtype is target._value.dtype:  # The quick way.
+            target._value = result._value
+        else:
+            target.assign(result)
 
 
 def _follow(state: Tensor, parameter: Tensor) -> None:
