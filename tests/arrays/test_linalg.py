@@ -140,6 +140,8 @@ def test_a_gradient_that_cannot_be_known_is_not_finite():
     for function, a in [
         (lambda a: td.linalg.eigh(a).eigenvectors[1, 0], td.eye(2)),
         (lambda a: spectral(td.sqrt)(a)[0, 1], td.eye(2)),
+        (lambda a: spectral(td.log)(a).sum(), td.eye(2)),
+        (lambda a: spectral(td.sinh)(a).sum(), td.zeros(2, 2)),
         (lambda a: td.linalg.svd(a).U[0, -1], td.Tensor(TALL)),
     ]:
         assert not td.isfinite(td.grad(function)(a)).all()

@@ -50,6 +50,8 @@ def _in_own_basis(values: Tensor, slopes: Tensor | None, coupling: Tensor) -> Te
         return where(on_diagonal | tied | idle, 0, turn / gap)
     first, second = _pairs(slopes)
     idle = idle & (absolute(first - second) <= tolerance * _largest(first))
+    # Vectors that were used, and yet get no gradient at all, are those of V f(w) Vᵀ with f = 0, which hides the factor.
+    idle = idle & ((_largest(coupling) > 0) | (first == 0))
     weight = absolute(left) + absolute(right)
     agree = absolute(first * right - second * left) <= tolerance * (absolute(first) + absolute(second)) * weight
     factor = where(absolute(left) >= absolute(right), first / left, second / right)
