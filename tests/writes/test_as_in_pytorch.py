@@ -13,7 +13,7 @@ import torch
 import tinygrad_de as td
 
 SCRIPTS = {
-    # The faults that were reported
+    # Writes that are easily lost
     "halving a detached gradient": "g = p.grad.detach(); g *= 0.5",
     "data kept in a dict": "d = {'w': p.data}; d['w'] -= 1",
     "rows kept in a list": "kept = [x[0], x[1]]; kept[0] += 1",
