@@ -273,7 +273,7 @@ def _conv_transpose(
 
 def pool(kind):
     def apply(x, kernel_shape, strides=1, pads=None, dilations=None, auto_pad="", ceil_mode=0, *, output_count, **rest):
-        need(output_count == 1, "max pooling returns no indices")
+        need(output_count == 1, "ONNX numbers the indices of max pooling across the whole batch")
         padding, axes = _padding(x, pads, auto_pad)
         options = {"count_include_pad": bool(rest.get("count_include_pad"))} if kind == "avg" else {}
         need(kind == "max" or not dilations, "average pooling has no dilation, as in PyTorch")

@@ -30,8 +30,6 @@ def check(case):
         attributes["output_count"] = len(node.output)
     for inputs, outputs in case.data_sets:
         given, wanted = iter([td.Tensor(as_array(x)) for x in inputs]), list(map(as_array, outputs))
-        tiny = "small_log_probability" in case.name or "sce_small_loss" in case.name
-        need(not tiny, "a log-probability smaller than the dtype's epsilon rounds to 0, as in PyTorch")
         results = function(*[next(given) if name else None for name in node.input], **attributes)
         results = [results] if isinstance(results, td.Tensor) else results
         for actual, expected in zip([x for x, name in zip(results, node.output) if name], wanted, strict=True):
