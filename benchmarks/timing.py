@@ -17,6 +17,7 @@ from tinygrad_de.programs.trees import flatten
 JIT, EAGER, TORCH, COMPILED = "jit", "eager", "torch", "torch-compile"
 CHECKED_STEPS, TOLERANCE = 3, 1e-3
 BLOCK_SECONDS = 0.05
+WARM_STEPS, WARM_SECONDS = 40, 3
 PAUSE_SECONDS = 0.12  # Thread pools spin for a while after their last job, which would slow the next library.
 
 
@@ -58,6 +59,13 @@ class Runner:
                 seconds.append(time.perf_counter() - start)
                 norms.append(math.hypot(*[np.linalg.norm(self.to_numpy(x).ravel()) for x in flatten(result)[0]]))
         return seconds[0], norms
+
+    def warm_up(self):
+        """Eager mode compiles for a shape only once it keeps coming, so its first steps are not the steady ones."""
+        end = time.perf_counter() + WARM_SECONDS
+        for _ in range(WARM_STEPS):
+            if time.perf_counter() < end:
+                self.run(1)
 
     def calls_in_block(self):
         calls = 1
@@ -132,6 +140,8 @@ def _fastest(entries, rounds):
 def measure(row, names, rounds):
     """Time the contenders of a row that are in `names`. The result is fit for JSON."""
     started = _start(row, [name for name in row.contenders if name in names])
+    for entry in started.get(EAGER, []):
+        entry.runner.warm_up()
     best = {name: _fastest(entries, rounds) for name, entries in started.items()}
     _interleave(best.values(), rounds)
     timings = {
