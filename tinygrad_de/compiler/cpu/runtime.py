@@ -285,7 +285,7 @@ class Runtime:
     def _reset(self) -> None:
         for word in self._shared:
             word.value = 0
-        self._helpers = 0
+        self._helpers, self._requests = 0, 0
         self._asleep: list[threading.Lock] = []
         self._waking = threading.Lock()
 
@@ -293,12 +293,16 @@ class Runtime:
         alarm = threading.Lock()
         alarm.acquire()
         while True:
+            requests = self._requests
             self._serve()
-            self._asleep.append(alarm)
-            alarm.acquire()
+            # A helper that waits here for the interpreter's lock counts as awake, so it must serve whoever asked since.
+            if requests == self._requests:
+                self._asleep.append(alarm)
+                alarm.acquire()
 
     def wake_helpers(self, parts: int) -> None:
         """Have enough of them awake for kernels of up to `parts` parts."""
+        self._requests += 1
         if self._helpers - len(self._asleep) < parts - 1:
             with self._waking:
                 for _ in range(min(parts, get_num_threads()) - 1 - self._helpers + len(self._asleep)):
