@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import textwrap
 from pathlib import Path
 
 from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, speedups
@@ -91,9 +92,13 @@ def _group_tables(group, rows, peak):
 def _slow_operations(rows):
     """Of the many rows, only those that are slower than PyTorch at the large size."""
     large = [row for row in rows if row["name"].endswith(", large") and TORCH in row["timings"]]
-    slow = sorted((row for row in large if min(filter(None, speedups(row))) < 1), key=lambda row: row["name"])
-    lines = [[row["name"].removesuffix(", large"), *map(_ratio, speedups(row))] for row in slow]
-    return _table([f"Slower than PyTorch: {len(slow)} of {len(large)} operations", "`jit`", "Eager"], lines)
+    paragraphs = []
+    for side, mode in enumerate(("Under `jit`", "Eagerly")):
+        ratios = [(speedups(row)[side], row["name"].removesuffix(", large")) for row in large]
+        slow = [f"{name} {ratio:.2f}x" for ratio, name in sorted(x for x in ratios if x[0] and x[0] < 1)]
+        text = f"{mode}, {len(slow)} of {len(large)} large operations are slower than PyTorch's: {'; '.join(slow)}."
+        paragraphs.append(textwrap.fill(text, 120) + "\n")
+    return "\n".join(paragraphs)
 
 
 def markdown(results):
