@@ -196,6 +196,19 @@ def test_state_follows_a_model_that_is_moved(compile_step, device):
     np.testing.assert_allclose(mean.numpy(), [3 * (1 - 0.9**2)], rtol=1e-6)
 
 
+def test_state_follows_a_model_from_one_gpu_to_another(stand_in):
+    model = nn.Linear(2, 1)
+    optimizer = optim.Adam(model.parameters())
+    for device in ("cuda", "cuda:1"):
+        model.to(device)
+        optimizer.zero_grad()
+        model(td.ones((3, 2), device=device)).sum().backward()
+        optimizer.step()
+    mean = optimizer.state_dict()["0.1.mean"]
+    assert mean.device == "cuda:1"
+    np.testing.assert_allclose(mean.numpy(), [3 * (1 - 0.9**2)], rtol=1e-6)
+
+
 def test_a_deep_copy_of_model_and_optimizer_trains_apart():
     model = nn.Linear(2, 1)
     twin, optimizer = copy.deepcopy((model, optim.Adam(model.parameters(), lr=0.5)))

@@ -173,10 +173,8 @@ def _update_group(update: Update, built_in: bool, group: Group) -> None:
     followers, active = group.layout(group.options)[0], []
     for parameter, state in zip(group.params, group.states):
         if (cell := gradient_cell(parameter)) is not None and (grad := read(cell)) is not None:
-            value = parameter._value
             for name in followers:
-                if (held := state[name]._value).dtype is not value.dtype or type(held) is not type(value):
-                    _follow(state[name], parameter)
+                _follow(state[name], parameter)
             active.append((parameter, wrap(grad), state))
     if not active:
         return
