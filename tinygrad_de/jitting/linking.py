@@ -11,7 +11,8 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.ops import PRIMITIVES
 from tinygrad_de.ops.movement import PICK
 from tinygrad_de.programs.program import Program
-from tinygrad_de.transforms.call import CALL, vjp_program
+from tinygrad_de.programs.replay import vjp_program
+from tinygrad_de.transforms.call import CALL
 
 
 def _has_own_rules(program: Program) -> bool:

@@ -19,9 +19,8 @@ from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.reduction import SUM
 from tinygrad_de.programs.capture import Blank, Captured, dependents, passes_gradients, trace_call
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import apply_step
+from tinygrad_de.programs.replay import apply_step, vjp_program
 from tinygrad_de.programs.trees import Structure, flatten, unflatten
-from tinygrad_de.transforms.call import vjp_program
 
 _SHRINKAGE = 16
 """A reduction is kept for the backward pass if it is this many times smaller than its input."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from tinygrad_de.engine.autodiff import fresh_variable, gradients
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import MODE, Mode, current_mode, using
 from tinygrad_de.engine.tensor import Tensor
@@ -46,3 +47,25 @@ def replay(
     finally:
         MODE.reset(token)
     return [values[symbol] for symbol in program.outputs]
+
+
+def vjp_program(
+    program: Program,
+    needed: Sequence[bool],
+    inputs: Sequence[Tensor],
+    seeds: Mapping[int, Tensor],
+    run: Callable[..., Tensor] = apply_step,
+) -> list[Tensor | None]:
+    """Replay a program and sweep back through it. Trace this call to get the backward pass as a program.
+
+    `seeds` maps positions of outputs to their gradients. Returns each input's gradient, or None where it is not
+    `needed` or is zero. The results can be differentiated again if gradients are being recorded.
+    """
+    record = current_mode().recording
+    part = Program.between(program.inputs, [program.outputs[position] for position in seeds])
+    with using(recording=True):
+        variables = [fresh_variable(x) if wanted else x for x, wanted in zip(inputs, needed)]
+        outputs = replay(part, variables, run)
+    chosen = [x for x, wanted in zip(variables, needed) if wanted]
+    found = iter(gradients(outputs, list(seeds.values()), chosen, create_graph=record))
+    return [next(found) if wanted else None for wanted in needed]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tinygrad_de.engine.autodiff import fresh_variable, gradients
 from tinygrad_de.engine.dispatch import apply, pick
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor
@@ -13,31 +12,9 @@ from tinygrad_de.ops import Primitive, Spec
 from tinygrad_de.ops.movement import TRANSPOSE
 from tinygrad_de.programs.capture import blank, capture, capture_rule, on_one_device, run_on_arrays
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import apply_step, replay
+from tinygrad_de.programs.replay import replay, vjp_program
 from tinygrad_de.transforms.batching import RULES, Batch, replay_batched
 from tinygrad_de.transforms.derivatives import named_like
-
-
-def vjp_program(
-    program: Program,
-    needed: Sequence[bool],
-    inputs: Sequence[Tensor],
-    seeds: Mapping[int, Tensor],
-    run: Callable[..., Tensor] = apply_step,
-) -> list[Tensor | None]:
-    """Replay a program and sweep back through it. Trace this call to get the backward pass as a program.
-
-    `seeds` maps positions of outputs to their gradients. Returns each input's gradient, or None where it is not
-    `needed` or is zero. The results can be differentiated again if gradients are being recorded.
-    """
-    record = current_mode().recording
-    part = Program.between(program.inputs, [program.outputs[position] for position in seeds])
-    with using(recording=True):
-        variables = [fresh_variable(x) if wanted else x for x, wanted in zip(inputs, needed)]
-        outputs = replay(part, variables, run)
-    chosen = [x for x, wanted in zip(variables, needed) if wanted]
-    found = iter(gradients(outputs, list(seeds.values()), chosen, create_graph=record))
-    return [next(found) if wanted else None for wanted in needed]
 
 
 def _gradient(

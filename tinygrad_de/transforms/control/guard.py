@@ -23,9 +23,8 @@ from tinygrad_de.ops.indexing import CHECK_RANGE, GATHER, PUT, SCATTER
 from tinygrad_de.programs.capture import on_one_device, run_on_arrays, trace_call
 from tinygrad_de.programs.leaves import zeros
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import apply_step, replay
+from tinygrad_de.programs.replay import apply_step, replay, vjp_program
 from tinygrad_de.transforms.batching import RULES, Batch, replay_batched
-from tinygrad_de.transforms.call import vjp_program
 from tinygrad_de.transforms.control.compiled import apply_all, compiled_loop, program_of
 
 _INDEXED = (GATHER, SCATTER, PUT)

@@ -15,8 +15,8 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.ops import Primitive
 from tinygrad_de.programs.capture import on_one_device, passes_gradients, run_on_arrays
 from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.replay import vjp_program
 from tinygrad_de.transforms.batching import RULES, Batch, repeated, replay_batched
-from tinygrad_de.transforms.call import vjp_program
 from tinygrad_de.transforms.control.compiled import apply_all, carried_specs, compiled_loop, program_of
 from tinygrad_de.transforms.control.guard import borrowing, guarded, is_cheap, masked
 from tinygrad_de.transforms.loop import reached
