@@ -4,6 +4,7 @@ Examples:
   python -m benchmarks                          the groups workloads, real, variants, resnet18, changing and overheads
   python -m benchmarks sweep operations         other groups: sweep, recurring, endurance and operations
   python -m benchmarks net5 'conv*' --with jit,jax
+  python -m benchmarks 'linalg.*' F.gelu        single functions, from the group operations
   python -m benchmarks.report                   put the saved results into docs/performance.md
 """
 
@@ -28,7 +29,7 @@ def all_jobs(device, names, rounds):
     if device == "cpu":
         yield from changing.jobs(names)
         yield from (("overheads", name, job) for name, job in overheads.FIGURES.items())
-        yield "operations", "the op table", lambda: operations.results(names)
+        yield from operations.jobs(names)
 
 
 def parse_arguments():

@@ -1,62 +1,95 @@
-"""Each row of the tests' op table, and the layers' functions, forward and backward, at a small and a large size.
+"""Single functions and layers beside PyTorch's, forward and backward, at a small and a large size.
 
-The large size repeats the inputs along their first axis. A row is compared only if PyTorch runs the same line, and
-gives the same values.
+The rows are those of `operation_rows`, and those of the tests' op table that PyTorch spells as we do. The table's
+inputs are repeated along their first axis to make them large, which gives long arrays with very short rows.
 """
 
 import functools
+import time
 import timeit
 import warnings
 
 import numpy as np
 
 import tinygrad_de as td
-import tinygrad_de.nn.functional as F
+from benchmarks.operation_rows import SIZES, Operation, operations
 from benchmarks.timing import EAGER, JIT, TORCH
+from tinygrad_de.programs.trees import flatten
 
-LARGE, SECONDS = 500_000, 0.03
-
-_ONE_INPUT = "celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish normalize relu6 selu silu"
-_ONE_INPUT += " softplus softsign softshrink hardshrink tanhshrink"
-_TWO_INPUTS = "mse_loss l1_loss huber_loss smooth_l1_loss binary_cross_entropy_with_logits cosine_similarity"
-_TWO_INPUTS += " pairwise_distance soft_margin_loss"
-_ROWS, _IMAGES = (4, 200), (2, 16, 12, 12)
-_LAYERS = {
-    **{name: (lambda F, x, name=name: getattr(F, name)(x), _ROWS) for name in _ONE_INPUT.split()},
-    **{name: (lambda F, x, y, name=name: getattr(F, name)(x, y), _ROWS, _ROWS) for name in _TWO_INPUTS.split()},
-    "softmax": (lambda F, x: F.softmax(x, -1), _ROWS),
-    "log_softmax": (lambda F, x: F.log_softmax(x, -1), _ROWS),
-    "layer_norm": (lambda F, x: F.layer_norm(x, (200,)), _ROWS),
-    "rms_norm": (lambda F, x: F.rms_norm(x, (200,)), _ROWS),
-    "batch_norm": (lambda F, x: F.batch_norm(x, None, None, training=True), _IMAGES),
-    "group_norm": (lambda F, x: F.group_norm(x, 4), _IMAGES),
-    "instance_norm": (lambda F, x: F.instance_norm(x), _IMAGES),
-    "local_response_norm": (lambda F, x: F.local_response_norm(x, 3), _IMAGES),
-    "max_pool2d": (lambda F, x: F.max_pool2d(x, 3, 2, 1), _IMAGES),
-    "avg_pool2d": (lambda F, x: F.avg_pool2d(x, 2), _IMAGES),
-    "adaptive_avg_pool2d": (lambda F, x: F.adaptive_avg_pool2d(x, 5), _IMAGES),
-    "interpolate": (lambda F, x: F.interpolate(x, scale_factor=2, mode="bilinear"), _IMAGES),
-    "pad, reflected": (lambda F, x: F.pad(x, (2, 2, 2, 2), "reflect"), _IMAGES),
-    "pixel_shuffle": (lambda F, x: F.pixel_shuffle(x, 2), _IMAGES),
-    "unfold": (lambda F, x: F.unfold(x, 3), _IMAGES),
-    "conv_transpose2d": (lambda F, x, w: F.conv_transpose2d(x, w[:16], stride=2), _IMAGES, (16, 8, 4, 4)),
-    "depthwise conv2d": (lambda F, x, w: F.conv2d(x, w[:16], groups=16), _IMAGES, (16, 1, 3, 3)),
-    "attention": (lambda F, *x: F.scaled_dot_product_attention(*x), *[(1, 4, 64, 16)] * 3),
-}
+LARGE, SECONDS = 500_000, 0.02
+_WARM_CALLS, _WARM_SECONDS = 12, 0.1
 
 
-def _cases():
-    """Each one's name, function of a namespace, our namespace, PyTorch's, and arrays."""
+def _results(function, first, tensors):
+    """The float results or, if there are none, all."""
+    found = function(first, *tensors)
+    found = [x for x in flatten(tuple(found) if isinstance(found, tuple) else found)[0] if x is not None]
+    return [x for x in found if "float" in str(x.dtype)] or found
+
+
+def _step(function, first, tensors, views):
+    """A call and the gradients of its first result. `views` cost nothing until they are read, so they are doubled."""
+    leaves = [*tensors, *getattr(first, "parameters", list)()]
+    result = _results(function, first, tensors)[0]
+    seed = result.detach() * 0 + 1 if result.requires_grad else None
+
+    def step():
+        for x in leaves:
+            x.grad = None
+        results = [2 * y if views else y for y in _results(function, first, tensors)]
+        if seed is not None:
+            results[0].backward(seed)
+        return [y.detach() for y in results]
+
+    return step
+
+
+def checked_steps(operation):
+    """Our step and PyTorch's. Raises if their first results differ."""
     import torch
 
-    from tests.op_table import CASES
+    ours, theirs = td, torch
+    if operation.layer:
+        ours, theirs = operation.layer(td.nn), operation.layer(torch.nn)
+        if not operation.random:
+            ours.load_state_dict({name: x.numpy() for name, x in theirs.state_dict().items()})
+    leaves = [td.Tensor(x, requires_grad=x.dtype.kind == "f") for x in operation.arrays]
+    peers = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in operation.arrays]
+    expected = _results(operation.theirs, theirs, peers)[0].detach().numpy()
+    views = any(np.may_share_memory(expected, x.detach().numpy()) for x in peers)
+    found = _results(operation.ours, ours, leaves)[0].numpy()
+    np.testing.assert_equal(found.shape, expected.shape, operation.name)
+    if not operation.random and not np.allclose(found, expected, rtol=1e-2, atol=1e-2, equal_nan=True):
+        raise AssertionError(f"{operation.name}: PyTorch gives other values")
+    return {TORCH: _step(operation.theirs, theirs, peers, views), EAGER: _step(operation.ours, ours, leaves, views)}
 
-    for case in CASES:
-        yield case.name, case.function, td, torch, case.arrays("float32")
-    generator = np.random.default_rng(0)
-    for name, (function, *shapes) in _LAYERS.items():
-        arrays = [generator.standard_normal(shape, np.float32) for shape in shapes]
-        yield f"F.{name}", function, F, torch.nn.functional, arrays
+
+def _settle():
+    """Wait for the last library's threads to stop spinning, which would slow the next."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.002)
+        if time.process_time() - used < 0.001:
+            return
+
+
+def _seconds(step):
+    _settle()
+    times = [timeit.timeit(step, number=1)]
+    while len(times) < _WARM_CALLS and sum(times[1:]) < _WARM_SECONDS:  # Eager mode compiles what keeps coming.
+        times.append(timeit.timeit(step, number=1))
+    calls = int(SECONDS / 3 / min(times))
+    return min(timeit.repeat(step, number=calls, repeat=3)) / calls if calls else min(times)
+
+
+def _timings(steps, names):
+    if JIT in names:
+        steps[JIT] = td.jit(steps[EAGER])
+        try:
+            steps[JIT]()
+        except td.TraceError:  # The result's shape depends on the data.
+            del steps[JIT]
+    return {name: {"seconds": _seconds(step)} for name, step in steps.items() if name in names}
 
 
 def _enlarged(arrays):
@@ -73,47 +106,43 @@ def _enlarged(arrays):
     yield [repeated(first), *arrays[1:]]
 
 
-def _step(function, namespace, tensors):
-    def step():
-        for x in tensors:
-            x.grad = None
-        y = function(namespace, *tensors)
-        if y.requires_grad:
-            (y * y).sum().backward()
-        return y.detach()
-
-    return step
-
-
-def _seconds(step):
-    once = min(timeit.repeat(step, number=1, repeat=2))
-    calls = max(1, int(SECONDS / 3 / once))
-    return min(timeit.repeat(step, number=calls, repeat=3)) / calls
-
-
-def _measure(function, own, theirs, arrays, names):
+def _table_steps(case, size):
     """None if PyTorch spells it differently, or it does not take this size."""
-    import torch
-
-    leaves = [td.Tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays]
-    peers = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays]
-    steps = {EAGER: _step(function, own, leaves), TORCH: _step(function, theirs, peers)}
-    try:
-        planned = td.jit(lambda: function(own, *leaves)).program()[0]
-        if max((x.size for x in planned.steps), default=0) > 50 * LARGE:
-            return None
-        np.testing.assert_allclose(steps[TORCH]().numpy(), steps[EAGER]().numpy(), rtol=1e-2, atol=1e-2)
-    except Exception:
-        return None
-    steps[JIT] = td.jit(steps[EAGER])
-    return {name: {"seconds": _seconds(step)} for name, step in steps.items() if name in (*names, TORCH)}
+    arrays = case.arrays("float32")
+    for inputs in [arrays] if size == "small" else _enlarged(arrays):
+        try:
+            leaves = list(map(td.Tensor, inputs))
+            planned = td.jit(functools.partial(case, *leaves)).program()[0]
+            if max((x.size for x in planned.steps), default=0) <= 50 * LARGE:
+                steps = checked_steps(Operation(case.name, case.function, case.function, inputs))
+                steps[TORCH]()  # It lacks some derivatives.
+                return steps
+        except Exception:
+            continue
+    return None
 
 
-def results(names):
+@functools.cache
+def _operations(size):
+    return {operation.name: operation for operation in operations(SIZES[size])}
+
+
+def _measure(name, steps_at, names):
     with warnings.catch_warnings(action="ignore"):
-        for name, *case, arrays in _cases():
-            measure = functools.partial(_measure, *case, names=names)
-            if small := measure(arrays):
-                yield {"name": f"{name}, small", "group": "operations", "timings": small}
-                if large := next(filter(None, map(measure, _enlarged(arrays))), None):
-                    yield {"name": f"{name}, large", "group": "operations", "timings": large}
+        for size in SIZES:
+            if not (steps := steps_at(size)):
+                return
+            yield {"name": f"{name}, {size}", "group": "operations", "timings": _timings(steps, names)}
+
+
+def jobs(names):
+    """Triples of the group, a row's name, and a function that gives its results."""
+    from tests.op_table import CASES
+
+    rows = {name: lambda size, name=name: checked_steps(_operations(size)[name]) for name in _operations("small")}
+    for case in CASES:
+        repeats_a_row = case.name in rows and len(case.inputs) == 1 == case.inputs[0].ndim
+        if not repeats_a_row and case.name != "pinv":  # PyTorch's gradient of a tall one would take 111 GB.
+            rows[f"table: {case.name}"] = functools.partial(_table_steps, case)
+    for name, steps_at in rows.items():
+        yield "operations", name, functools.partial(_measure, name, steps_at, names)

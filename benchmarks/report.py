@@ -2,10 +2,12 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import json
 import os
 import platform
 import re
+import statistics
 import textwrap
 from pathlib import Path
 
@@ -90,15 +92,25 @@ def _group_tables(group, rows, peak):
 
 
 def _slow_operations(rows):
-    """Of the many rows, only those that are slower than PyTorch at the large size."""
-    large = [row for row in rows if row["name"].endswith(", large") and TORCH in row["timings"]]
-    paragraphs = []
-    for side, mode in enumerate(("Under `jit`", "Eagerly")):
-        ratios = [(speedups(row)[side], row["name"].removesuffix(", large")) for row in large]
-        slow = [f"{name} {ratio:.2f}x" for ratio, name in sorted(x for x in ratios if x[0] and x[0] < 1)]
-        text = f"{mode}, {len(slow)} of {len(large)} large operations are slower than PyTorch's: {'; '.join(slow)}."
-        paragraphs.append(textwrap.fill(text, 120) + "\n")
-    return "\n".join(paragraphs)
+    """Of the many rows, a count at each size, and by name those that are slower than PyTorch at the large one."""
+    lines, paragraphs = [], []
+    for size, (side, mode) in itertools.product(("small", "large"), enumerate((JIT, EAGER))):
+        chosen = [row for row in rows if row["name"].endswith(f", {size}") and {TORCH, mode} <= row["timings"].keys()]
+        ratios = sorted((speedups(row)[side], row["name"].removesuffix(f", {size}")) for row in chosen)
+        if not ratios:
+            continue
+        counts = [len(ratios), *[sum(ratio < bar for ratio, _ in ratios) for bar in (1, 0.7)]]
+        lines.append([f"{TITLES[mode]}, {size}", *map(str, counts), _ratio(statistics.median(x for x, _ in ratios))])
+        if size == "large" and counts[1]:
+            paragraphs.append(textwrap.fill(f"{TITLES[mode]}, large. {_by_tenths(ratios)}", 120) + "\n")
+    header = ["Single functions and layers", "Rows", "Under 1x PyTorch", "Under 0.7x", "Median"]
+    return "\n".join([_table(header, lines), *paragraphs])
+
+
+def _by_tenths(ratios):
+    """The names of sorted (ratio, name) pairs under 1, grouped by the ratio's first decimal."""
+    groups = itertools.groupby([pair for pair in ratios if pair[0] < 1], lambda pair: int(pair[0] * 10))
+    return " ".join(f"**Under {(tenth + 1) / 10:g}x:** {'; '.join(x for _, x in group)}." for tenth, group in groups)
 
 
 def markdown(results):
