@@ -4,6 +4,7 @@ Each has a self-test: counts on import, bytecode in `watching.session.can_watch`
 first compilation. Where one fails, arrays are copied before each write, or code runs on NumPy.
 """
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import dis
@@ -11,6 +12,7 @@ import functools
 import gc
 import opcode
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -152,6 +154,26 @@ def tracing_frames(function: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         sys.settrace(previous)
+
+
+@contextlib.contextmanager
+def signal_handlers_in(surrounding: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    """For a block, wrap each signal handler that is written in Python. Those run in the midst of the main thread."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = map(_signal.getsignal, range(1, _signal.NSIG if in_main else 0))  # `signal`'s takes 30 times as long.
+    wrapped = {
+        number: (handler, surrounding(handler))
+        for number, handler in enumerate(handlers, 1)
+        if callable(handler) and handler is not _signal.default_int_handler
+    }
+    try:
+        for number, (_, wrapper) in wrapped.items():
+            _signal.signal(number, wrapper)
+        yield
+    finally:
+        for number, (handler, wrapper) in wrapped.items():
+            if _signal.getsignal(number) is wrapper:
+                _signal.signal(number, handler)
 
 
 class Pausable:

@@ -5,10 +5,14 @@ import os
 import signal
 import sys
 import threading
+import time
 import tracemalloc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import tinygrad_de as td
@@ -129,3 +133,108 @@ def test_the_cache_keeps_no_model_alive():
     finally:
         gc.enable()
     assert len(step._cache.entries) == 1
+
+
+class Onlooker:
+    """A thread that runs `look` each time that a function calls `pause`."""
+
+    def __init__(self, look):
+        self.asked, self.answered, self.seen = threading.Lock(), threading.Lock(), []
+        self.asked.acquire(), self.answered.acquire()
+        threading.Thread(target=self.serve, args=(look,), daemon=True).start()
+
+    def serve(self, look):
+        while self.asked.acquire():
+            try:
+                self.seen.append(look())
+            except Exception as error:
+                self.seen.append(error)
+            self.answered.release()
+
+    def pause(self):
+        self.asked.release()
+        self.answered.acquire()
+
+
+@pytest.mark.parametrize(
+    "look",
+    [td.Tensor.item, lambda x: (x * 1).item(), lambda x: td.jit(lambda y: y + 0)(x).item(), lambda x: float(str(x)[7:12])],
+    ids=["item", "operation", "jit", "print"],
+)
+def test_another_thread_gets_the_data_of_what_a_traced_function_stores(look):
+    weight, state, kept = td.full(300, 2.0), SimpleNamespace(loss=None), []
+    onlooker = Onlooker(lambda: kept.append(state.loss) or look(state.loss))
+
+    @td.jit
+    def step(x):
+        for power in (1, 2):
+            state.loss = (weight * x**power).sum()
+            onlooker.pause()
+            weight.assign(weight + 1)
+
+    data = np.full(300, 3, "float32")
+    step(data)
+    step(data)
+    data[:] = 0
+    assert onlooker.seen == [1800, 8100] and state.loss.item() == 13500 and step.traces == 1
+    with ThreadPoolExecutor(1) as pool:
+        assert list(pool.map(look, kept)) == [1800, 8100]
+
+
+def test_a_primitive_is_not_run_again_for_another_thread():
+    state, double = SimpleNamespace(y=None), td.primitive(lambda x: 2 * x)
+    onlooker = Onlooker(lambda: state.y.item())
+
+    def step(x):
+        state.y = double(x)
+        onlooker.pause()
+
+    td.jit(step)(td.ones(()))
+    assert "another thread is tracing" in str(onlooker.seen[0]) and state.y.item() == 2
+
+
+def test_another_thread_never_sees_a_stand_in_that_the_function_stores():
+    state = SimpleNamespace(rate=0.0)
+    onlooker = Onlooker(lambda: type(state.rate))
+
+    @td.jit
+    def step(x, rate):
+        state.rate = rate
+        onlooker.pause()
+        return x * rate
+
+    assert [step(td.ones(()), rate).item() for rate in (1.0, 2.0, 3.0)] == [1, 2, 3]
+    assert set(onlooker.seen) == {float} and state.rate == 3
+
+
+def test_what_another_thread_appends_during_a_trace_is_kept_once():
+    log, pending = [], [td.full((), 9.0)]
+    onlooker = Onlooker(lambda: pending and log.append(pending.pop()))
+
+    @td.jit
+    def step(x):
+        log.append(x * 2)
+        onlooker.pause()
+
+    for value in (1.0, 2.0, 3.0):
+        step(td.full((), value))
+    assert [x.item() for x in log] == [2, 9, 4, 6] and step.traces == 2
+
+
+@pytest.mark.parametrize("transform", [td.jit, td.vmap])
+def test_a_signal_handler_is_no_part_of_the_traced_function(transform):
+    weight, seen = td.full((), 3.0), []
+
+    def handler(number, frame):
+        seen.append((time.time() > 0, (weight * 2).item()))
+
+    def interrupt():
+        signal.raise_signal(signal.SIGINT)
+
+    onlooker, previous = Onlooker(interrupt), signal.signal(signal.SIGINT, handler)
+    try:
+        result = transform(lambda x: onlooker.pause() or x * weight)(td.ones(2))
+        assert signal.getsignal(signal.SIGINT) is handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert seen == [(True, 6)] and result.tolist() == [3, 3]

@@ -20,7 +20,7 @@ def dlpack(self: Tensor, *, copy: bool | None = None, **options: Any) -> Any:
     """`Tensor.__dlpack__`. The consumer gets a copy: it could write to it, and graphs rely on values never changing."""
     value = read(self)
     if type(value) is Symbol:
-        raise value.misuse("DLPack export")
+        value = value.lent("DLPack export")
     if copy is False:
         raise BufferError("DLPack export: a Tensor never shares its memory. Leave out copy=False")
     if self.requires_grad and current_mode().recording:

@@ -49,6 +49,7 @@ def _run(op: Primitive, attributes: dict[str, Any], mode: Mode, *inputs: Tensor)
         if type(output) is not ndarray:
             output = tuple(map(np.asarray, output)) if type(output) is tuple else np.asarray(output)
     else:
+        values = [value.lent(op.name) if type(value) is Symbol else value for value in values]
         output = get_backend(_device(op, values, attributes)).run(op.kernel, *values, **attributes)
     return recorded(op, parents, values, output, attributes, mode)
 
@@ -100,14 +101,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _device(op: Primitive, values: Sequence[Any], attributes: dict[str, Any]) -> str:
-    trace, devices = current_mode().trace, set()
-    for value in values:
-        if type(value) is not Symbol:
-            devices.add(device_of(value[0] if type(value) is tuple else value))
-        elif value.trace is trace:
-            devices.add(value.device)
-        else:
-            raise value.misuse(op.name)
+    devices = {device_of(value[0] if type(value) is tuple else value) for value in values}
     if "device" in attributes or not devices:
         return str(attributes.get("device", "cpu"))
     if len(devices) > 1:

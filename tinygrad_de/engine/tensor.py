@@ -130,7 +130,7 @@ class Tensor(TensorMethods):
     def _data(self, action: str) -> np.ndarray:
         value = read(self)
         if type(value) is Symbol:
-            raise value.misuse(action)
+            value = value.lent(action)
         return get_backend(device_of(value)).to_host(value)
 
     def _only_element(self, action: str) -> Any:
@@ -187,9 +187,10 @@ class Tensor(TensorMethods):
 
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
-        if type(self._value) is Symbol or current_mode().trace is not None:
+        try:
+            parts = [np.array2string(self._data("repr"), separator=", ", prefix=prefix)]
+        except TraceError:
             return f"{prefix}traced, shape={self.shape}, dtype={self.dtype})"
-        parts = [np.array2string(self._data("repr"), separator=", ", prefix=prefix)]
         if self.dtype.name not in ("float32", "int64", "bool"):
             parts.append(f"dtype={self.dtype}")
         if self.device != "cpu":

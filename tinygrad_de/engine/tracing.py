@@ -7,7 +7,8 @@ a Tensor, a `Leaf` (its gradient) or a `Constant`. A trace notes which cells are
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad_de.backends import Array, device_of
@@ -54,17 +55,27 @@ class Symbol:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def misuse(self, action: str) -> TraceError:
-        """The error for wanting this symbol's data."""
-        if self.trace.open:
-            return TraceError(
-                f"{user_site()}: {action} needs a tensor's data, which {self.trace.purpose} does not have while it "
-                "traces. Return the tensor and use it outside, or choose with td.where."
+    def lent(self, action: str) -> Array:
+        """The data, which only a thread that has come across another's traced tensor can get. Else a `TraceError`."""
+        trace, lender = self.trace, self.trace.lender()
+        if lender is not None and (data := lender(self)) is not None:
+            return data
+        if not trace.open:
+            problem = (
+                f"got a tensor that escaped from {trace.purpose} (made at {self.site}), and has no data. Return it "
+                "from the function, or store it in an existing tensor with .assign()"
             )
-        return TraceError(
-            f"{user_site()}: {action} got a tensor that escaped from {self.trace.purpose} (made at {self.site}), and "
-            "has no data. Return it from the function, or store it in an existing tensor with .assign()."
-        )
+        elif trace.thread != threading.get_ident():
+            problem = (
+                f"got a tensor (made at {self.site}) that has no data, since another thread is tracing its function "
+                f"for {trace.purpose}. Return it from the function, and hand it to this thread from there"
+            )
+        else:
+            problem = (
+                f"needs a tensor's data, which {trace.purpose} does not have while it traces. Return the tensor and "
+                "use it outside, or choose with td.where"
+            )
+        raise TraceError(f"{user_site()}: {action} {problem}.")
 
 
 class Constant:
@@ -93,10 +104,13 @@ class Trace:
         fixed: By id, each cell whose data has shaped the trace, with that data and the error for when it may change.
         hooked: The nodes that were given hooks.
         checks: Steps that must run even if no output needs them, because they may raise.
+        lender: A weak reference to the function that computes a symbol's data for another thread, if there is one.
     """
 
     def __init__(self, purpose: str) -> None:
         self.purpose, self.open, self.start = purpose, True, next_order()
+        self.thread = threading.get_ident()
+        self.lender: Callable[[], Any] = lambda: None
         self.outer: Trace | None = current_mode().trace
         self.reads: dict[int, tuple[Any, Symbol | None]] = {}
         self.writes: dict[int, tuple[Any, Symbol | None]] = {}
@@ -146,8 +160,8 @@ class Trace:
         known = self.writes.get(id(cell)) or self.reads.get(id(cell))
         if known is None:
             value = self._outer_value(cell)
-            if type(value) is Symbol and not value.trace.open:
-                raise value.misuse("an operation")
+            if type(value) is Symbol and not (value.trace.open and value.trace.thread == self.thread):
+                value = value.lent("an operation")
             symbol = None if value is None else self.placeholder(*_spec_and_device(value))
             known = self.reads[id(cell)] = (cell, symbol)
         return known[1]

@@ -27,6 +27,7 @@ class Copier:
         links: Pairs of an object and one that it holds.
         by_place: By the id of an owner and a key, what goes there.
         by_id: By the id of an object, what goes wherever it is.
+        changed: The ids of objects to copy in any case.
         added: By the id of an object, attributes that its class holds, and that its copy must hold itself.
     """
 
@@ -35,6 +36,7 @@ class Copier:
         links: Iterable[tuple[Any, Any]],
         by_place: Mapping[tuple[int, Any], Any],
         by_id: Mapping[int, Any],
+        changed: Iterable[int] = (),
         added: Mapping[int, Mapping[str, Any]] | None = None,
     ) -> None:
         holders = defaultdict(list)
@@ -42,7 +44,7 @@ class Copier:
             holders[id(value)].append(id(owner))
         self._by_place, self._added, self._copies = by_place, added or {}, dict(by_id)
         self._affected: set[int] = set()
-        waiting = [*by_id, *[owner for owner, _ in by_place]]
+        waiting = [*by_id, *changed, *[owner for owner, _ in by_place]]
         while waiting:
             if (key := waiting.pop()) not in self._affected:
                 self._affected.add(key)

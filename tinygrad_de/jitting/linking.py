@@ -8,23 +8,16 @@ from typing import Any
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.ops import PRIMITIVES
 from tinygrad_de.ops.movement import PICK
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import vjp_program
 from tinygrad_de.transforms.call import CALL
 
 
-def _has_own_rules(program: Program) -> bool:
-    inner = [x for step in program.steps for x in step.attributes.values() if isinstance(x, Program)]
-    own = [step.op for step in program.steps if step.op.family in ("attach", "host")]
-    return any(PRIMITIVES.get(op.name) is not op for op in own) or any(map(_has_own_rules, inner))
-
-
 def linker(body: Program, jit: Callable[..., Any]) -> Callable[..., list[Node]]:
     """`link(parents, inputs, outputs)` makes nodes for the arrays that `body` has computed. `jit` compiles its rule."""
     vjp: Callable[..., Any] = functools.partial(vjp_program, body)
-    if not _has_own_rules(body):  # A user's rule may read Python values, which nothing here would guard.
+    if not body.foreign_steps():  # A user's rule may read Python values, which nothing here would guard.
         vjp = jit(vjp)
 
     def rule(grad: dict[int, Tensor], output: Tensor, inputs: Any, needed: Any, program: Program) -> Any:

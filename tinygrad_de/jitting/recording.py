@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ from tinygrad_de.engine.graph import Leaf, Node
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, snapshot, wrap
 from tinygrad_de.engine.tracing import Constant, Symbol, Trace, TraceError
+from tinygrad_de.jitting.lending import Lender
 from tinygrad_de.jitting.live import Live, find_live
 from tinygrad_de.jitting.standins import AnyStandIn, FloatStandIn, Operation
 from tinygrad_de.programs.capture import trace_call
@@ -85,19 +86,16 @@ class Recording:
         self.sources: dict[int, Any] = {}
         self.tape: list[Operation] = []
         self.once, self._made = False, dict[int, Any]()
-        logs: list[Place] = []
+        self._logged: dict[Place, int] = {}
         try:
             with using(scope=None):
                 self.trace = trace = trace_call("td.jit", functools.partial(self._run, on_trial), ()).trace
-            logs = [] if on_trial else [place for place in self.watcher.changes() if place not in dict(self.effects)]
         except BaseException:
             self.abandon()
+            self.watcher.restore()
             raise
-        finally:
-            self._made.clear()
-            for place in reversed(self.watcher.changes()):
-                if place not in logs:
-                    place.restore()
+        self._made.clear()
+        self._restore(on_trial)
         self.reads, self.nodes, self.fixed, checks = trace.reads, trace.nodes, trace.fixed, trace.checks
         self.writes = {key: entry for key, entry in trace.writes.items() if key not in self.rewritten}
         trace.forget()
@@ -112,6 +110,7 @@ class Recording:
 
     def _run(self, on_trial: bool) -> list[Tensor]:
         trace, watcher = current_mode().trace, self.watcher
+        self._lender = Lender(trace)
         value = run_watched(watcher, *self.call)
         try:
             self.result = self._outline(value, trace, 0)
@@ -121,8 +120,10 @@ class Recording:
                 "and numbers, in tuples, lists, dicts or dataclasses"
             ) from None
         changes = self._changes()
+        self._lender.outlive(self._traced_in([*watcher.replaced, *[new for _, new in changes]]), self.arrays)
         self.varying = {x for x in watcher.places.values() if type(x.value) is Tensor and x.now() is not x.value}
         self.once = any(is_opened(x) for place in self._caches() for x in place.added())
+        self.once |= any(is_log(place) and watcher.has_other_writers(place, len(new)) for place, new in changes)
         try:
             self.effects = [(place, self._outline(new, trace, 0, stored=True)) for place, new in changes]
         except _NotRepeatableError:
@@ -142,6 +143,13 @@ class Recording:
             refuse_counters(watcher, *self.call)
         return self.tensors
 
+    def _restore(self, logs_too: bool) -> None:
+        for place in reversed(self.watcher.changes()):
+            if place in self._logged and type(place.owner) is list:  # Another thread may have appended since.
+                del place.owner[len(place.value) : len(place.value) + self._logged[place]]
+            elif logs_too or place in self._logged or not is_log(place):
+                place.restore()
+
     def _caches(self) -> list[Cached]:
         return [place for place in self.watcher.places.values() if type(place) is Cached]
 
@@ -156,8 +164,10 @@ class Recording:
                 else:  # A deque has lost its oldest items.
                     kept = next(n for n in range(len(new) - 1, -1, -1) if same(new[:n], place.value[-n:] if n else ()))
                     new = new[kept:]
-            if not (is_log(place) and all_atoms(new)):
-                changes.append((place, new))
+                if all_atoms(new):
+                    continue
+                self._logged[place] = len(new)
+            changes.append((place, new))
         return changes
 
     def _traced_in(self, objects: list[Any]) -> list[Tensor]:
@@ -230,8 +240,8 @@ class Recording:
 
     def deferred(self) -> list[Any]:
         """What holds user code that runs after the trace: NumPy kernels, and the rules of results that are live."""
-        steps = [step for step in _all_steps(self.program) if step.op.family == "host"]
-        steps += [step for step in _all_steps(self.live.body) if step.op.family == "attach"] if self.live else []
+        steps = [step for step in self.program.all_steps() if step.op.family == "host"]
+        steps += [step for step in self.live.body.all_steps() if step.op.family == "attach"] if self.live else []
         return [(step.op, step.attributes) for step in steps]
 
     def matches(self, other: Recording) -> bool:
@@ -260,13 +270,6 @@ class Recording:
             return theirs if issubclass(type(theirs), AnyStandIn) else mine
 
         self.result = adopted(self.result, other.result)
-
-
-def _all_steps(program: Program) -> Iterator[Symbol]:
-    for step in program.steps:
-        yield step
-        for value in step.attributes.values():
-            yield from _all_steps(value) if type(value) is Program else ()
 
 
 def _same_program(program: Program, other: Program) -> bool:

@@ -62,6 +62,7 @@ class Slot(NamedTuple):
 
     def fit(self, value: Any) -> Array:
         """The value in C order, aligned and in native byte order."""
+        value = value.lent("td.jit") if type(value) is Symbol else value
         if not self.matches(value):
             raise MismatchError
         return (

@@ -117,7 +117,7 @@ def _try_stand_ins(recording: Recording, places: list[Place]) -> None:
         added[id(owner)][member.key] = member.value
         links.append((owner, type(owner) if member in stand_ins else member.value))
     try:
-        copier = Copier(links, by_place, by_id, added)
+        copier = Copier(links, by_place, by_id, [id(place.owner) for place in changed], added)
         function, args, kwargs = map(copier, recording.call)
         other = Recording(function, args, kwargs, recording.arrays, on_trial=True)
     except Exception:  # The real values have been through this code, so the fault lies with the stand-ins.

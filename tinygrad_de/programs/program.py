@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tinygrad_de.engine.tracing import Symbol
+from tinygrad_de.ops import PRIMITIVES
 
 
 @dataclass(eq=False)
@@ -29,6 +30,19 @@ class Program:
                 steps.add(symbol)
                 waiting.extend(symbol.inputs)
         return Program(inputs, sorted(steps, key=lambda symbol: symbol.order), outputs)
+
+    def all_steps(self) -> Iterator[Symbol]:
+        """The steps, and those of the programs that they hold."""
+        for step in self.steps:
+            yield step
+            for value in step.attributes.values():
+                if type(value) is Program:
+                    yield from value.all_steps()
+
+    def foreign_steps(self) -> list[Symbol]:
+        """Those of `all_steps` that hold a function which no built-in primitive has: a kernel, or a derivative rule."""
+        holders = [step for step in self.all_steps() if step.op.family in ("attach", "host")]
+        return [step for step in holders if PRIMITIVES.get(step.op.name) is not step.op]
 
     def __str__(self) -> str:
         names = {symbol: f"v{number}" for number, symbol in enumerate(self.inputs + self.steps)}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+from tinygrad_de.cpython import signal_handlers_in
 from tinygrad_de.engine.autodiff import fresh_variable, gradients
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import MODE, Mode, current_mode, using
@@ -16,9 +17,10 @@ from tinygrad_de.programs.program import Program
 @contextmanager
 def tracing(purpose: str) -> Iterator[Trace]:
     """Trace a block. `purpose`, such as "td.jit", appears in errors."""
-    trace = Trace(purpose)
+    trace, mode = Trace(purpose), current_mode()
+    untraced = using(recording=mode.recording, trace=None, scope=mode.scope)
     try:
-        with using(trace=trace):
+        with nullcontext() if trace.outer else signal_handlers_in(untraced), using(trace=trace):
             yield trace
     finally:
         trace.close()

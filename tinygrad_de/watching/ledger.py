@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import traceback
 import weakref
 from abc import ABC, abstractmethod
@@ -96,6 +97,7 @@ class Ledger(ABC):
         found: By id, the place at which each outside object was first read.
         inherited: Each outside object that took an attribute from its class, with that attribute's place.
         has_run: The outside functions whose code has run.
+        replaced: What the code stored outside, and then replaced again.
         error: The first refusal. It is raised again at the end, in case the code has caught it.
     """
 
@@ -107,7 +109,9 @@ class Ledger(ABC):
         self.found: dict[int, Place] = {}
         self.inherited: dict[tuple[int, str], tuple[Any, Place]] = {}
         self.has_run: dict[FunctionType, None] = {}
+        self.replaced: list[Any] = []
         self.error: TraceError | None = None
+        self._appends: defaultdict[int, float] = defaultdict(float)  # By the id of a list, at most so many were made.
         self._used: dict[int, Any] = {}
         self._written: dict[int, list[Place]] = {}  # By the id of a container, its items that were written.
         self._later_names: list[str] = []
@@ -190,7 +194,9 @@ class Ledger(ABC):
         """Note a place that is about to change."""
         if id(owner) in self.found and not (kind is Item and (id(owner), Whole, None) in self.places):
             place = self._place(kind, owner, key)
-            if kind is Item and not place.written:
+            if place.written:
+                self.replaced.append(place.now())
+            elif kind is Item:
                 self._written.setdefault(id(owner), []).append(place)
             place.written = True
         elif id(owner) in self.found:
@@ -232,6 +238,10 @@ class Ledger(ABC):
                 place = self.places[id(container), Part, position] = Part(whole, position)
             self._depend_on(place)
         return parts  # type: ignore[no-any-return]
+
+    def has_other_writers(self, log: Place, gained: int) -> bool:
+        """Whether a list that the code appends to may also have gained items from another thread."""
+        return gained > self._appends[id(log.owner)] and threading.active_count() > 1
 
     def length(self, container: Any) -> int:
         if (id(container), Whole, None) in self.places or id(container) in self._written:

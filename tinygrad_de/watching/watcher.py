@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import functools
 import io
+import math
 import operator
 import sys
 import weakref
@@ -91,6 +92,7 @@ class Watcher(Lookup):
                 self.read(Field, function, "__self__")
             if id(owner) in self.found and function.__name__ in ("append", "extend") and built_in_base(owner):
                 self.whole(owner)
+                self._appends[id(owner)] += 1 if function.__name__ == "append" else math.inf
                 return []
             if id(owner) in self.found or issubclass(type(owner), type):
                 is_named = id(function) in self.found or issubclass(type(owner), type)
