@@ -1,6 +1,6 @@
 """Single functions and layers beside PyTorch's, forward and backward, at a small and a large size.
 
-The rows are those of `operation_rows`, and those of the tests' op table that PyTorch spells as we do. The table's
+The rows are those of `calls`, and those of the tests' op table that PyTorch spells as we do. The table's
 inputs are repeated along their first axis to make them large, which gives long arrays with very short rows.
 """
 
@@ -12,7 +12,7 @@ import warnings
 import numpy as np
 
 import tinygrad_de as td
-from benchmarks.operation_rows import SIZES, Operation, operations
+from benchmarks.calls import SIZES, Operation, operations
 from benchmarks.timing import EAGER, JIT, TORCH
 from tinygrad_de.programs.trees import flatten
 

@@ -5,8 +5,8 @@ import pytest
 
 import tinygrad_de as td
 from benchmarks import operations, report
-from benchmarks.operation_rows import SIZES
-from benchmarks.operation_rows import operations as all_operations
+from benchmarks.calls import SIZES
+from benchmarks.calls import operations as all_operations
 
 ROWS = list(all_operations(SIZES["small"]))
 MODULES = {
