@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 from tinygrad_de.arrays.arguments import Axes, as_axes, as_count
 from tinygrad_de.arrays.conversion import as_float, astype, detach
-from tinygrad_de.arrays.creation import asarray, full, linspace, ones_like
+from tinygrad_de.arrays.creation import arange, asarray, full, linspace, ones_like
 from tinygrad_de.arrays.elementwise import absolute, ceil, clip, floor, isfinite, isnan, minimum, rint, sqrt, where
 from tinygrad_de.arrays.indexing import segment_sum, take_along_axis
 from tinygrad_de.arrays.joining import concatenate, diff
 from tinygrad_de.arrays.operands import exactly_as_floats, require, together
-from tinygrad_de.arrays.sets import SORTED
-from tinygrad_de.arrays.shaping import squeeze, with_axes, with_shape
+from tinygrad_de.arrays.shaping import broadcast_to, squeeze, with_axes, with_shape
 from tinygrad_de.arrays.sorting import searchsorted
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT64, INT64
@@ -20,6 +19,7 @@ from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.indexing import GATHER
 from tinygrad_de.ops.reduction import reduced_shape
+from tinygrad_de.ops.sorting import RANKED
 
 __all__ = [
     "corrcoef", "cov", "histogram", "median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile",
@@ -35,14 +35,19 @@ _METHODS: dict[str, Any] = {
 }
 
 
-def _sorted_rows(name: str, x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Shape]:
-    """A row in order, with NaN last, for each element of a reduction's result, and that result's shape."""
+def _rows(name: str, x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Shape]:
+    """A row for each element of a reduction's result, and that result's shape."""
     axes = as_axes(axis, x.ndim, name)
     shape, size = reduced_shape(x.shape, axes, keepdims), math.prod(x.shape[axis] for axis in axes)
     if not size:
         return full((math.prod(shape), 1), math.nan, x.dtype, device=x.device), shape
     rows = with_axes(x, (*[axis for axis in range(x.ndim) if axis not in axes], *axes))
-    return apply(SORTED, with_shape(rows, (math.prod(shape), size))), shape
+    return with_shape(rows, (math.prod(shape), size)), shape
+
+
+def _at_places(rows: Tensor, places: Tensor) -> Tensor:
+    """What each row would hold at its `places` if it were in order, with NaN last."""
+    return take_along_axis(rows, apply(RANKED, detach(rows), places), 1)
 
 
 def _quantiles(name: str, x: TensorLike, q: TensorLike, axis: Axes, method: str, keepdims: bool) -> Tensor:
@@ -53,17 +58,18 @@ def _quantiles(name: str, x: TensorLike, q: TensorLike, axis: Axes, method: str,
     x = as_float(x) if method in ("linear", "midpoint") or not x.size else x
     q, whole = asarray(q, FLOAT64, device=x.device), 100 if name.endswith("percentile") else 1
     require((q >= 0) & (q <= whole), f"{name}: q must be from 0 to {whole}")
-    ordered, shape = _sorted_rows(name, x, axis, keepdims)
-    size = ordered.shape[1]
-    present = size - isnan(ordered).sum(1, keepdims=True)
+    rows, shape = _rows(name, x, axis, keepdims)
+    size = rows.shape[1]
+    present = size - isnan(rows).sum(1, keepdims=True)
     last = clip(present - 1, 0)
     place = _METHODS[method](last * with_shape(q / whole, (q.size,)))
     low = astype(floor(place), INT64)
-    result = below = take_along_axis(ordered, low, 1)
     if x.dtype.kind == "f":
-        above = take_along_axis(ordered, minimum(low + 1, last), 1)
-        result = _between(below, above, astype(place - low, x.dtype))
+        neighbours = _at_places(rows, concatenate([low, minimum(low + 1, last)], 1))
+        result = _between(neighbours[:, : q.size], neighbours[:, q.size :], astype(place - low, x.dtype))
         result = where(present >= (1 if name.startswith("nan") else size), result, math.nan)
+    else:
+        result = _at_places(rows, low)
     return with_shape(result.T, q.shape + shape)
 
 
@@ -114,10 +120,12 @@ def nanpercentile(
 @composite
 def median(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The middle element in sorted order, or the mean of the middle two."""
-    ordered, shape = _sorted_rows("median", as_float(x), axis, keepdims)
-    half, odd = divmod(ordered.shape[1], 2)
-    middle = ordered[:, half] if odd else ordered[:, half - 1] / 2 + ordered[:, half] / 2
-    return with_shape(where(isnan(ordered[:, -1]), math.nan, middle), shape)
+    rows, shape = _rows("median", as_float(x), axis, keepdims)
+    half, odd = divmod(rows.shape[1], 2)
+    places = arange(half if odd else half - 1, half + 1, device=rows.device)
+    found = _at_places(rows, broadcast_to(places, (len(rows), len(places))))
+    middle = found[:, 0] if odd else found[:, 0] / 2 + found[:, 1] / 2
+    return with_shape(where(isnan(rows).any(1), math.nan, middle), shape)
 
 
 @composite

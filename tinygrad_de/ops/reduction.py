@@ -1,5 +1,6 @@
 """Primitives that combine elements along `axes`, a sorted tuple. The dtype stays as it is."""
 
+import itertools
 import math
 from typing import Any
 
@@ -10,6 +11,8 @@ from tinygrad_de.ops.primitive import Shape, Spec, define, like_first
 
 LONG = 4096
 """The most float32 terms that are added one after another. Two million of them would lose a hundredth of their sum."""
+_WIDE_SLAB = 256
+"""NumPy's running totals take one line at a time. From this many lines on, it is quicker to add them side by side."""
 
 
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
@@ -67,6 +70,11 @@ def _cumsum(xp: Any, x: Array, axis: int, reverse: bool) -> Array:
         return xp.flip(_cumsum(xp, xp.flip(x, axis), axis, False), axis)
     if x.shape[axis] > LONG and x.dtype == np.float32:
         return x.cumsum(axis, np.float64).astype(x.dtype)
+    if xp is np and x.size >= max(_WIDE_SLAB * x.shape[axis], LONG):
+        slabs = x.swapaxes(0, axis).copy()
+        for before, slab in itertools.pairwise(slabs):
+            slab += before
+        return slabs.swapaxes(0, axis)
     return x.cumsum(axis, x.dtype)
 
 
