@@ -60,7 +60,11 @@ def backward(self: Tensor, gradient: TensorLike | None = None, *, retain_graph: 
             "backward: this tensor depends on nothing that requires a gradient. "
             "Make an input with requires_grad=True, and compute outside td.no_grad()"
         )
-    found, passed = _differentiate([(node, seed_for(self, gradient, "backward"))], None, (), record=False)
+    paused(_backward, node, seed_for(self, gradient, "backward"), retain_graph)
+
+
+def _backward(node: Node, seed: Tensor, retain_graph: bool) -> None:
+    found, passed = _differentiate([(node, seed)], None, (), record=False)
     trace = current_mode().trace
     if trace is not None and passed and passed[-1].order < trace.start:
         raise TraceError(f"backward: the graph begins outside {trace.purpose}. Compute it inside, or .detach() it")

@@ -56,16 +56,21 @@ def _run(op: Primitive, attributes: dict[str, Any], mode: Mode, *inputs: Tensor)
 
 def _trace(op: Primitive, attributes: dict[str, Any], mode: Mode, inputs: Sequence[Tensor]) -> Tensor:
     trace = mode.trace
-    values, parents = [], []
+    values, parents, device = [], [], None
     for x in inputs:
         value, parent = x._value, x._node
         if type(value) is not Symbol or value.trace is not trace:
             value, parent = trace.read(x), trace.node_of(x)
         if type(parent) is Leaf and not parent.tracked and mode.recording:
             value = trace.detached(value)
+        device = value.device if device in (None, value.device) else ""
         values.append(value)
         parents.append(parent)
-    output = trace.apply(op, values, attributes, _device(op, values, attributes))
+    if not device or "device" in attributes:
+        device = _device(op, values, attributes)
+    output = Symbol(trace, op, values, attributes, op.infer(*values, **attributes), device)
+    if op.family == "check":
+        trace.checks.append(output)
     return recorded(op, parents, values, output, attributes, mode)
 
 
@@ -173,7 +178,9 @@ def apply_elementwise(op: Primitive, *operands: TensorLike) -> Tensor:
 
 def check_broadcast(operation: str, *inputs: Tensor) -> None:
     shapes = [x._value.shape for x in inputs]
-    for place in range(1, max(map(len, shapes)) + 1 if len(set(shapes)) > 1 else 0):
+    if len({*shapes, ()}) <= 2:
+        return
+    for place in range(1, max(map(len, shapes)) + 1):
         if len({shape[-place] for shape in shapes if len(shape) >= place} - {1}) > 1:
             raise ValueError(
                 f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast. "

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, overload
@@ -15,6 +15,8 @@ from tinygrad_de.cpython import paused
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 Scope: TypeAlias = "tuple[Scope | None, str, Any]"
 """One call in progress: (enclosing scope, kind, subject). Each call has its own tuple, so compare with `is`.
@@ -145,31 +147,43 @@ def call_in_scope(kind: str, subject: Any, function: Callable[..., R], args: Any
 
 
 def call_own_code(function: Callable[..., R], args: Any, kwargs: Any) -> R:
-    """Call one of this package's pure functions. A trace watches it only if an argument could run users' code."""
-    if current_mode().trace is not None and _runs_no_user_code((args, kwargs)):
+    """Call one of this package's functions. A trace watches it only if an argument could run users' code."""
+    trace = current_mode().trace
+    if trace is None or trace.site is not None or not _runs_no_user_code((*args, *kwargs.values())):
+        return function(*args, **kwargs)
+    trace.site = user_site()
+    try:
         return paused(function, *args, **kwargs)
-    return function(*args, **kwargs)
+    finally:
+        trace.site = None
 
 
-def _runs_no_user_code(argument: Any) -> bool:
-    kind = type(argument)
-    if kind is tuple or kind is list or kind is dict:
-        return all(map(_runs_no_user_code, argument.values() if kind is dict else argument))
-    if kind is FunctionType:
-        return argument.__code__.co_filename.startswith(_OWN_CODE) and argument.__closure__ is None
-    return kind in (int, float, bool, str, type(None)) or kind.__name__ in ("Tensor", "Parameter", "FloatStandIn")
+def _runs_no_user_code(arguments: Iterable[Any]) -> bool:
+    for argument in arguments:
+        kind = type(argument)
+        if kind is tuple or kind is list or kind is dict:
+            if not _runs_no_user_code(argument.values() if kind is dict else argument):
+                return False
+        elif kind is FunctionType:
+            if argument.__closure__ is not None or not argument.__code__.co_filename.startswith(_OWN_CODE):
+                return False
+        elif kind not in _PLAIN and kind.__name__ not in ("Tensor", "Parameter", "FloatStandIn"):
+            return False
+    return True
 
 
 def composite(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function built from primitives, so that drawings and reports can show it as one operation."""
     name = function.__name__
 
+    def in_scope(*args: Any, **kwargs: Any) -> R:
+        return call_in_scope("composite", name, function, args, kwargs)
+
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-        if current_mode().trace is not None and _runs_no_user_code((args, kwargs)):
-            result: R = paused(call_in_scope, "composite", name, function, args, kwargs)
-            return result
-        return call_in_scope("composite", name, function, args, kwargs)
+        if current_mode().trace is None:
+            return call_in_scope("composite", name, function, args, kwargs)
+        return call_own_code(in_scope, args, kwargs)
 
     return scoped
 

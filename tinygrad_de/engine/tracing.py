@@ -41,15 +41,18 @@ class Symbol:
         self, trace: Trace, op: Primitive, inputs: Sequence[Symbol], attributes: dict[str, Any], spec: Any, device: str
     ) -> None:
         mode = current_mode()
-        self.trace, self.op, self.inputs, self.attributes, self.device = trace, op, tuple(inputs), attributes, device
-        self.parts: tuple[Spec, ...] = tuple(spec) if type(spec) is list else ()
-        first = self.parts[0] if self.parts else spec
-        self.shape: Shape = first.shape
-        self.dtype: DType = first.dtype
-        self.recorded, self.scope, self.order = mode.recording, mode.scope, next_order()
+        self.trace, self.op, self.inputs = trace, op, tuple(inputs)
+        self.attributes, self.device = attributes, device
+        self.parts: tuple[Spec, ...] = ()
+        if type(spec) is list:
+            self.parts, spec = tuple(spec), spec[0]
+        self.shape: Shape = spec.shape
+        self.dtype: DType = spec.dtype
+        scope = self.scope = mode.scope
+        self.recorded, self.order = mode.recording, next_order()
         # A derivative belongs to the line of the operation that it differentiates.
-        forward = mode.scope[2].site if mode.scope is not None and mode.scope[1] == "backward" else None
-        self.site: Site = forward or user_site()
+        forward = scope[2].site if scope is not None and scope[1] == "backward" else None
+        self.site: Site = forward or mode.site or trace.site or user_site()
 
     @property
     def size(self) -> int:
@@ -104,6 +107,7 @@ class Trace:
         fixed: By id, each cell whose data has shaped the trace, with that data and the error for when it may change.
         hooked: The nodes that were given hooks.
         checks: Steps that must run even if no output needs them, because they may raise.
+        site: While this package's own code runs unwatched, the user's line that called it.
         lender: A weak reference to the function that computes a symbol's data for another thread, if there is one.
     """
 
@@ -112,6 +116,7 @@ class Trace:
         self.thread = threading.get_ident()
         self.lender: Callable[[], Any] = lambda: None
         self.outer: Trace | None = current_mode().trace
+        self.site: Site | None = self.outer and self.outer.site
         self.reads: dict[int, tuple[Any, Symbol | None]] = {}
         self.writes: dict[int, tuple[Any, Symbol | None]] = {}
         self.nodes: dict[int, tuple[Any, Node | None]] = {}
@@ -162,7 +167,7 @@ class Trace:
             value = self._outer_value(cell)
             if type(value) is Symbol and not (value.trace.open and value.trace.thread == self.thread):
                 value = value.lent("an operation")
-            symbol = None if value is None else self.placeholder(*_spec_and_device(value))
+            symbol = None if value is None else Symbol(self, INPUT, (), {}, *_spec_and_device(value))
             known = self.reads[id(cell)] = (cell, symbol)
         return known[1]
 
@@ -178,12 +183,6 @@ class Trace:
         step = Symbol(self, IDENTITY, (symbol,), {}, symbol, symbol.device)
         step.recorded = False
         return step
-
-    def apply(self, op: Primitive, inputs: Sequence[Symbol], attributes: dict[str, Any], device: str) -> Symbol:
-        symbol = Symbol(self, op, inputs, attributes, op.infer(*inputs, **attributes), device)
-        if op.family == "check":
-            self.checks.append(symbol)
-        return symbol
 
 
 def _spec_and_device(value: Any) -> tuple[Any, str]:

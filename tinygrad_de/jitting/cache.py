@@ -94,7 +94,7 @@ class Cache:
         try:
             return self._compile_and_run(entries, args, kwargs)
         finally:
-            self._evict()
+            self._evict(entries)
 
     def _compile_and_run(self, entries: list[Specialisation], args: Any, kwargs: Any) -> Any:
         from tinygrad_de.watching.session import can_watch
@@ -121,11 +121,11 @@ class Cache:
         warnings.warn(f"td.jit: {result} changed during the trace, so this call runs eagerly", RuntimeWarning, 4)
         return self.function(*args, **kwargs)
 
-    def _evict(self) -> None:
+    def _evict(self, latest: list[Specialisation]) -> None:
+        latest[:] = [entry for entry in latest if not entry.is_dead()][-ALIKE:]
         room = CAPACITY
         for shapes, entries in reversed(list(self.by_shapes.items())):
-            alive = [entry for entry in entries if not entry.is_dead()]
-            entries[:] = alive[max(len(alive) - min(ALIKE, room), 0) :]
+            del entries[: max(len(entries) - room, 0)]
             room -= len(entries)
             if not entries:
                 del self.by_shapes[shapes]

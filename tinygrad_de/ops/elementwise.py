@@ -13,8 +13,11 @@ BOOL = np.dtype(bool)
 
 
 def _broadcast(*inputs: Spec) -> Spec:
-    shapes = {x.shape for x in inputs} - {()}
-    return Spec(shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes), inputs[-1].dtype)
+    shape = inputs[-1].shape
+    for x in inputs:
+        if x.shape and x.shape != shape:
+            shape = np.broadcast_shapes(shape, x.shape) if shape else x.shape
+    return Spec(shape, inputs[-1].dtype)
 
 
 def elementwise(name: str, *rules: Rule | None, kernel: Callable[..., Array] | None = None) -> Primitive:

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tinygrad_de.arrays.gradients import gradient_cell
-from tinygrad_de.engine.modes import current_mode, using
+from tinygrad_de.engine.modes import call_own_code, current_mode, using
 from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap, write
 from tinygrad_de.native import native
-from tinygrad_de.optim.groups import Group, State, checked_number, checked_options, distinct_tensors
+from tinygrad_de.optim.groups import Group, Retune, State, adapt, checked_number, checked_options, distinct_tensors
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Mapping[str, Any]]
 Update: TypeAlias = Callable[..., tuple[Tensor, State]]
@@ -93,11 +93,9 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. A `closure` is called first, and its result returned."""
         loss = None if closure is None else closure()
-        # Only the built-in updates are known to give the same bits in native code, and to read no globals.
-        built_in = self.update.__module__ == "tinygrad_de.optim.first_order"
         with using(recording=False):
             for group in self.param_groups:
-                _update_group(self.update, built_in, group)
+                _update_group(self.update, group)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -169,19 +167,34 @@ def _next_values(
 _next_values_natively = native(exact=True)(_next_values)
 
 
-def _update_group(update: Update, built_in: bool, group: Group) -> None:
-    followers, active = group.layout(group.options)[0], []
-    for parameter, state in zip(group.params, group.states):
+def _update_group(update: Update, group: Group) -> None:
+    options = dict(group.options)
+    if group.cycled is not None:
+        options["cycled"] = group.cycled
+    followers = group.layout(group.options)[0]
+    call_own_code(_update_all, (update, group.retune, group.params, group.states, group.rate, options, followers), {})
+
+
+def _update_all(
+    update: Update,
+    retune: Retune,
+    params: list[Tensor],
+    states: list[State],
+    rate: Tensor,
+    options: Mapping[str, Any],
+    followers: list[str],
+) -> None:
+    # Only the built-in updates are known to give the same bits in native code, and to read no globals.
+    built_in, active = update.__module__ == "tinygrad_de.optim.first_order", []
+    for parameter, state in zip(params, states):
         if (cell := gradient_cell(parameter)) is not None and (grad := read(cell)) is not None:
             for name in followers:
                 _follow(state[name], parameter)
             active.append((parameter, wrap(grad), state))
     if not active:
         return
-    options = dict(group.options)
-    if group.cycled is not None:
-        options["cycled"] = group.cycled
-        group.adapt([state for _, _, state in active], options)
+    if "cycled" in options:
+        adapt(retune, [state for _, _, state in active], options)
     names = tuple(active[0][2])
     tensors: list[Tensor] = []
     targets: list[Tensor] = []
@@ -189,7 +202,7 @@ def _update_group(update: Update, built_in: bool, group: Group) -> None:
         entries = [state[name] for name in names]
         tensors += parameter, grad, *entries
         targets += *entries, parameter
-    results = (_next_values_natively if built_in else _next_values)(update, group.rate, options, names, tensors)
+    results = (_next_values_natively if built_in else _next_values)(update, rate, options, names, tensors)
     plain = built_in and current_mode().plain
     for target, result in zip(targets, results):
         if plain and target._origin is None and result._value.dtype is target._value.dtype:  # The quick way.

@@ -73,6 +73,13 @@ def distinct_tensors(operation: str, params: Tensor | Iterable[Any]) -> list[Ten
     return list(found.values())
 
 
+def adapt(retune: Retune, states: list[State], options: Mapping[str, Any]) -> None:
+    """Bring states into line with options that have changed."""
+    for state in states:
+        for key, tensor in retune(state, options).items():
+            state[key].assign(tensor)
+
+
 class Group:
     """One of `optimizer.param_groups`. Read and set `group.lr`, or any option as in `group["weight_decay"]`.
 
@@ -149,13 +156,7 @@ class Group:
         before = {option: self[option] for option in self.options}
         self.configure(checked_options("optimizer", before, {name: value}))
         if self.options != before:
-            self.adapt(self.states, self.options)
-
-    def adapt(self, states: list[State], options: Mapping[str, Any]) -> None:
-        """Bring states into line with options that have changed."""
-        for state in states:
-            for key, tensor in self.retune(state, options).items():
-                state[key].assign(tensor)
+            adapt(self.retune, self.states, self.options)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={self[name]}" for name in self.options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import reprlib
 from abc import ABC, abstractmethod
 from types import CellType
 from typing import Any
@@ -25,6 +24,7 @@ from tinygrad_de.watching.values import (
 )
 
 MAX_COPIED_BYTES = 1 << 28
+_LONGEST_PATH = 400
 
 
 class Place(ABC):
@@ -32,15 +32,17 @@ class Place(ABC):
 
     Attributes:
         value: What it held before the watched code touched it.
+        path: How the user would write it, such as "config.scale".
         above: The place at which the owner was found.
         read: Whether the code depended on `value`, and `written` whether it may have changed it.
     """
 
-    __slots__ = ("above", "key", "owner", "read", "value", "written")
+    __slots__ = ("above", "key", "owner", "path", "read", "value", "written")
 
     def __init__(self, owner: Any, key: Any, above: Place | None) -> None:
         self.owner, self.key, self.above = owner, key, above
         self.value, self.read, self.written = self.get(owner, key), False, False
+        self.path = ((above.path if above else "") + self.word()).lstrip(".")[-_LONGEST_PATH:]
 
     @staticmethod
     @abstractmethod
@@ -59,16 +61,6 @@ class Place(ABC):
 
     def restore(self) -> None:
         self.put(self.owner, self.key, self.value)
-
-    @property
-    def path(self) -> str:
-        """How the user would write it, such as "config.scale"."""
-        words: list[str] = []
-        place: Place | None = self
-        while place is not None and len(words) < 30:
-            words.append(place.word())
-            place = None if type(place) is Closure else place.above
-        return "".join(reversed(words)).lstrip(".")
 
     def word(self) -> str:
         return ""
@@ -133,7 +125,7 @@ class Item(Place):
             names = above.key[1:]
             return str(names[self.key] if type(self.key) is int and self.key < len(names) else self.key)
         is_namespace = type(above) is Attributes or (type(above) is Root and not above.key)
-        return f".{self.key}" if is_namespace else f"[{reprlib.repr(self.key)}]"
+        return f".{self.key}" if is_namespace else f"[{self.key!r:.40}]"
 
 
 @functools.lru_cache(maxsize=512)
@@ -181,12 +173,13 @@ class Closure(Place):
 
     __slots__ = ()
 
+    def __init__(self, owner: Any, key: Any, above: Place | None) -> None:
+        super().__init__(owner, key, above)
+        self.path = owner.__code__.co_freevars[key]
+
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
         return owner.__closure__[key]
-
-    def word(self) -> str:
-        return str(self.owner.__code__.co_freevars[self.key])
 
 
 class Member(Place):
@@ -241,14 +234,12 @@ class Part(Place):
     def __init__(self, whole: Whole, position: int) -> None:
         self.owner, self.key, self.above = whole.owner, position, whole.above
         self.value, self.read, self.written = whole.value[position], False, False
+        self.path = f"{whole.path}[...]"
 
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
         parts = parts_of(owner)
         return parts[key] if key < len(parts) else ABSENT
-
-    def word(self) -> str:
-        return "[...]"
 
 
 class Contents(Place):
