@@ -133,7 +133,82 @@ def test_gradients_at_repeated_values_are_right(name, basis):
 
 
 def test_the_square_root_at_the_identity(run):
-    assert run(td.grad(lambda a: spectral(td.sqrt)(a).sum()))(td.eye(3)).tolist() == [[0.5] * 3] * 3
+    gradient = run(td.grad(lambda a: spectral(td.sqrt)(a).sum()))(td.eye(3))
+    np.testing.assert_allclose(gradient.numpy(), 0.5, rtol=1e-6)
+
+
+def two_functions(a, weights):
+    values, vectors = td.linalg.eigh(a)
+    return ((vectors * values.sqrt()) @ vectors.T).sum() + ((vectors * values.log()) @ vectors.T * weights).sum()
+
+
+def less_its_polar_factor(a, weights):
+    u, s, vh = td.linalg.svd(a)
+    return ((u * (s - 1)) @ vh * weights).sum()
+
+
+HIDDEN_AT_TIES = {
+    "zero at the tie": ([1.0, 1, 3], lambda a, weights: (spectral(td.log)(a) * weights).sum()),
+    "two functions": ([1.0, 1, 3], two_functions),
+    "zero at a singular value": ([3.0, 1, 1], less_its_polar_factor),
+    "singular values of 0": ([3.0, 0, 0], lambda a, weights: (rebuilt(a, 1) * weights).sum()),
+    "one 0 of a tall matrix": ([3.0, 2, 0], lambda a, w: (rebuilt(td.concatenate([a, a[:1] * 0]), 1)[1:] * w).sum()),
+    "square root": ([1.0, 1, 3], lambda a, weights: (spectral(td.sqrt)(a) * weights).sum()),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_AT_TIES)
+def test_no_derivative_at_a_repeated_value_is_finite_and_wrong(name):
+    values, function = HIDDEN_AT_TIES[name]
+    a, direction, step = td.Tensor(np.diag(values)), td.Tensor(WEIGHTS[:3, :3]), 1e-5
+    for weights in [np.ones((3, 3)), np.eye(3, k=1), np.eye(3, k=1) - np.eye(3, k=-1), np.diag([0.0, 0, 1])]:
+
+        def loss(a, weights=weights):
+            return function(a, weights)
+
+        def along(f):
+            return lambda a: (td.grad(f)(a) * direction).sum()
+
+        ahead, behind = loss(a + step * direction).item(), loss(a - step * direction).item()
+        slope, bend = (ahead - behind) / (2 * step), (ahead + behind - 2 * loss(a).item()) / step**2
+        for found, wanted in [
+            (along(loss)(a), slope),
+            (along(loss)(a.astype("float32")), slope),
+            (td.jvp(loss, (a,), (direction,))[1], slope),
+            (along(along(loss))(a), bend),
+        ]:
+            assert not td.isfinite(found) or found.item() == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "transform", [td.jit, td.checkpoint, lambda f: lambda a: td.vmap(f)(a[None])[0]], ids=["jit", "checkpoint", "vmap"]
+)
+def test_a_repeated_value_has_its_gradient_through_transforms(transform):
+    gradient = td.grad(lambda a: transform(spectral(td.sqrt))(a).sum())(td.eye(3))
+    np.testing.assert_allclose(gradient.numpy(), 0.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-10)])
+def test_whitening_fewer_examples_than_features(dtype, tolerance):
+    x, weights = np.random.default_rng(0).normal(size=(2, 20, 20))
+    covariance = x[:5].T @ x[:5] / 5
+    values, vectors = np.linalg.eigh(covariance)
+    roots = np.sqrt(values + 0.1)
+    differences = -1 / (np.outer(roots, roots) * np.add.outer(roots, roots))
+    wanted = vectors @ (differences * (vectors.T @ (weights + weights.T) / 2 @ vectors)) @ vectors.T
+    gradient = td.grad(lambda a: (spectral(lambda w: (w + 0.1) ** -0.5)(a) * weights).sum())
+    found = gradient(td.Tensor(covariance, dtype=dtype)).numpy()
+    np.testing.assert_allclose(found, wanted, atol=tolerance * abs(wanted).max())
+
+
+def test_the_basis_of_a_repeated_value_still_rebuilds_the_matrix(device):
+    a = td.Tensor(np.stack([np.eye(4, 3) * s for s in ([2, 2, 0], [0, 0, 0], [3, 2, 1])]), device=device)
+    a.requires_grad = True
+    (u, s, vh), (values, vectors) = td.linalg.svd(a), td.linalg.eigh(a[:, :3])
+    assert td.allclose((u[..., :3] * s[:, None]) @ vh, a) and td.allclose(gram(u).to("cpu"), np.eye(4))
+    assert td.allclose((vectors * values[:, None]) @ vectors.mT, a[:, :3]) and td.allclose(
+        gram(vh).to("cpu"), np.eye(3)
+    )
 
 
 def test_a_gradient_that_cannot_be_known_is_not_finite():

@@ -9,7 +9,7 @@ from numpy.linalg import LinAlgError
 
 from tinygrad_de.arrays.conversion import as_float, astype, detach
 from tinygrad_de.arrays.elementwise import absolute, isfinite, maximum
-from tinygrad_de.arrays.linalg import rules
+from tinygrad_de.arrays.linalg import rules, ties
 from tinygrad_de.arrays.linalg.solving import as_columns, square_matrices
 from tinygrad_de.arrays.matrices import tril
 from tinygrad_de.arrays.operands import require, together
@@ -48,19 +48,27 @@ class LstsqResult(NamedTuple):
 
 
 def _lapack(name: str, shapes: Callable[..., list[Shape]], *own_rules: Any, joint_rule: Any = None) -> Primitive:
-    """The primitive for a function of `xp.linalg`, whose results for one m x n matrix have `shapes(m, n, ...)`."""
+    """The primitive for a function of `xp.linalg`, whose results for one m x n matrix have `shapes(m, n, ...)`.
 
-    def infer(a: Spec, **options: Any) -> Any:
+    With `irregular`, the vectors of repeated values are `ties.turned`, which the gradient needs.
+    """
+
+    def infer(a: Spec, irregular: bool = False, **options: Any) -> Any:
         specs = [Spec(a.shape[:-2] + shape, a.dtype) for shape in shapes(*a.shape[-2:], **options)]
         return specs if len(specs) > 1 else specs[0]
 
-    def kernel(xp: Any, a: Array, **options: Any) -> Any:
+    def kernel(xp: Any, a: Array, irregular: bool = False, **options: Any) -> Any:
         # On NaN or infinity LAPACK may raise, return numbers or never return. Here that matrix's results are NaN.
         finite = xp.isfinite(a).all((-2, -1))
         clean = bool(finite.all())
         with linalg_errors(xp):
             found = getattr(xp.linalg, name)(a if clean else xp.where(finite[..., None, None], a, 0), **options)
         parts = tuple(found) if isinstance(found, tuple) else (found,)
+        if irregular and name == "eigh":
+            parts = (parts[0], *ties.turned(xp, *parts))
+        elif irregular:
+            u, v = ties.turned(xp, parts[1], parts[0], parts[2].swapaxes(-1, -2))
+            parts = (u, parts[1], v.swapaxes(-1, -2))
         if not clean:
             parts = tuple(xp.where(finite[(..., *[None] * (x.ndim - finite.ndim))], x, math.nan) for x in parts)
         return parts if len(parts) > 1 else parts[0]
@@ -114,12 +122,14 @@ def _symmetric(a: TensorLike, triangle: str | None, operation: str) -> Tensor:
 def eigh(a: TensorLike, UPLO: str | None = None) -> EighResult:
     """The eigenvalues, ascending, and the eigenvectors, as columns, of the symmetric part of `a`.
 
-    With `UPLO` "L" or "U", only that triangle is read. Each vector's sign is LAPACK's choice.
+    With `UPLO` "L" or "U", only that triangle is read. Each vector's sign is LAPACK's choice. A repeated value's
+    vectors are any basis of its subspace, and another one if `a` requires a gradient.
 
     >>> eigh(Tensor([[2.0, 1.0], [1.0, 2.0]])).eigenvalues
     Tensor([1., 3.])
     """
-    both = apply(EIGH, _symmetric(a, UPLO, "eigh"))
+    a = _symmetric(a, UPLO, "eigh")
+    both = apply(EIGH, a, irregular=a.requires_grad)
     return EighResult(pick(both, 0), pick(both, 1))
 
 
@@ -127,7 +137,7 @@ def eigh(a: TensorLike, UPLO: str | None = None) -> EighResult:
 def eigvalsh(a: TensorLike, UPLO: str | None = None) -> Tensor:
     """The eigenvalues of `eigh` alone."""
     a = _symmetric(a, UPLO, "eigvalsh")
-    return pick(apply(EIGH, a), 0) if _may_need_gradient(a) else apply(EIGVALSH, a)
+    return pick(apply(EIGH, a, irregular=a.requires_grad), 0) if _may_need_gradient(a) else apply(EIGVALSH, a)
 
 
 @composite
@@ -157,7 +167,8 @@ def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True) -> A
     """
     if not compute_uv:
         return svdvals(a)
-    parts = apply(SVD, _matrices(a, "svd"), full_matrices=bool(full_matrices), compute_uv=True)
+    a = _matrices(a, "svd")
+    parts = apply(SVD, a, full_matrices=bool(full_matrices), compute_uv=True, irregular=a.requires_grad)
     return SVDResult(*[pick(parts, index) for index in range(3)])
 
 
@@ -166,7 +177,7 @@ def svdvals(x: TensorLike) -> Tensor:
     """The singular values of `svd` alone."""
     x = _matrices(x, "svdvals")
     if _may_need_gradient(x):
-        return pick(apply(SVD, x, full_matrices=False, compute_uv=True), 1)
+        return pick(apply(SVD, x, full_matrices=False, compute_uv=True, irregular=x.requires_grad), 1)
     return apply(SVD, x, full_matrices=False, compute_uv=False)
 
 
@@ -175,7 +186,7 @@ def _rounding_level(a: Tensor) -> float:
 
     The usual max(m, n) epsilon would cut off a hundredth for 100,000 rows of float32, and with it real columns.
     """
-    return max(4 * math.sqrt(min(a.shape[-2:])) * rules.epsilon(a), max(a.shape[-2:]) * sys.float_info.epsilon)
+    return max(4 * math.sqrt(min(a.shape[-2:])) * ties.epsilon(a), max(a.shape[-2:]) * sys.float_info.epsilon)
 
 
 def _pseudo_inverse(a: Tensor, rcond: float | None, level: float) -> tuple[Tensor, float]:
@@ -229,6 +240,6 @@ def matrix_rank(
     with no_grad():
         values = sort(absolute(eigvalsh(a)), descending=True) if hermitian else svdvals(a)
     if rtol is None:
-        rtol = max(a.shape[-2:]) * rules.epsilon(a) if tol is None else 0
+        rtol = max(a.shape[-2:]) * ties.epsilon(a) if tol is None else 0
     values, relative, least = promote(values, rtol, 0 if tol is None else tol)
     return (values > maximum(relative[..., None] * values[..., :1], least[..., None])).sum(-1)

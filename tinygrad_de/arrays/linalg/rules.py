@@ -4,59 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tinygrad_de.arrays.conversion import detach
 from tinygrad_de.arrays.creation import eye, zeros_like
 from tinygrad_de.arrays.elementwise import absolute, where
 from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.arrays.linalg.solving import solve_triangular
-from tinygrad_de.arrays.matrices import diagonal, tril
+from tinygrad_de.arrays.linalg.ties import epsilon, in_own_basis, pairs, without_derivative
+from tinygrad_de.arrays.matrices import tril
 from tinygrad_de.engine.dispatch import pick
 from tinygrad_de.engine.tensor import Tensor
-
-_ROUNDINGS = 64
-"""Values this many roundings apart may be one repeated value."""
-
-
-def epsilon(x: Tensor) -> float:
-    return float(np.finfo(x.dtype).eps)
-
-
-def _pairs(values: Tensor) -> tuple[Tensor, Tensor]:
-    return values[..., :, None], values[..., None, :]
 
 
 def _largest(x: Tensor) -> Tensor:
     return absolute(detach(x)).max((-2, -1), keepdims=True)
-
-
-def _in_own_basis(values: Tensor, slopes: Tensor | None, coupling: Tensor) -> Tensor:
-    """The gradient of a symmetric matrix in the basis V of its eigenvectors, from `slopes`, that of the eigenvalues,
-    and `coupling`, Vᵀ times that of V.
-
-    Off the diagonal it is (C - Cᵀ) / 2 over the gap between two values, which is 0/0 where a value repeats. The limit
-    is 0 for a function of the subspace that they span. For a function of V f(w) Vᵀ it is f'/2f times (C + Cᵀ) / 2, and
-    each of the two values shows that factor, as its slope over its diagonal element of C. If they disagree, the limit
-    cannot be known, and the quotient stays as it is.
-    """
-    (own, other), (left, right) = _pairs(values), _pairs(diagonal(coupling, 0, -2, -1))
-    gap, turn, shear = other - own, (coupling - coupling.mT) / 2, (coupling + coupling.mT) / 2
-    tolerance, size = math.sqrt(epsilon(values)), absolute(left) + absolute(right) + absolute(shear)
-    tied = (absolute(gap) <= _ROUNDINGS * epsilon(values) * _largest(own)) & (absolute(turn) <= tolerance * size)
-    idle = (gap == 0) & (size + absolute(turn) <= _ROUNDINGS * epsilon(values) * _largest(coupling))
-    on_diagonal = eye(values.shape[-1], dtype=bool, device=values.device)
-    if slopes is None:
-        return where(on_diagonal | tied | idle, 0, turn / gap)
-    first, second = _pairs(slopes)
-    idle = idle & (absolute(first - second) <= tolerance * _largest(first))
-    # Vectors that were used, and yet get no gradient at all, are those of V f(w) Vᵀ with f = 0, which hides the factor.
-    idle = idle & ((_largest(coupling) > 0) | (first == 0))
-    weight = absolute(left) + absolute(right)
-    agree = absolute(first * right - second * left) <= tolerance * (absolute(first) + absolute(second)) * weight
-    factor = where(absolute(left) >= absolute(right), first / left, second / right)
-    limit = where(tied & agree & (weight > tolerance * size), factor * shear, turn / gap)
-    return where(on_diagonal, first, where(idle, 0, limit))
 
 
 def _leading(basis: Tensor, grad: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
@@ -76,17 +36,22 @@ def _leading(basis: Tensor, grad: Tensor | None, count: int) -> tuple[Tensor, Te
     return kept, (grad[..., :count] - spare @ (pull.mT @ kept)) * where(arbitrary, math.nan, 1)
 
 
-def eigh_rule(grad: dict[int, Tensor], output: Tensor, inputs: Sequence[Tensor], *_: Any, **__: Any) -> list[Tensor]:
+def eigh_rule(
+    grad: dict[int, Tensor], output: Tensor, inputs: Sequence[Tensor], *_: Any, irregular: bool, **__: Any
+) -> list[Tensor]:
     """It holds for symmetric changes."""
     values, vectors = pick(output, 0), pick(output, 1)
     if not vectors.size:
         return [zeros_like(inputs[0])]
     if 1 not in grad:
         return [(vectors * grad[0][..., None, :]) @ vectors.mT]
-    return [vectors @ _in_own_basis(values, grad.get(0), vectors.mT @ grad[1]) @ vectors.mT]
+    middle = in_own_basis(values, grad.get(0), vectors.mT @ grad[1], without_derivative(grad[1]), irregular)
+    return [vectors @ middle @ vectors.mT]
 
 
-def svd_rule(grad: dict[int, Tensor], output: Tensor, inputs: Sequence[Tensor], *_: Any, **__: Any) -> list[Tensor]:
+def svd_rule(
+    grad: dict[int, Tensor], output: Tensor, inputs: Sequence[Tensor], *_: Any, irregular: bool, **__: Any
+) -> list[Tensor]:
     values, slopes = pick(output, 1), grad.get(1)
     if not values.size:
         return [zeros_like(inputs[0])]
@@ -95,20 +60,20 @@ def svd_rule(grad: dict[int, Tensor], output: Tensor, inputs: Sequence[Tensor], 
         return [(pick(output, 0)[..., :count] * grad[1][..., None, :]) @ pick(output, 2)[..., :count, :]]
     u, u_grad = _leading(pick(output, 0), grad.get(0), values.shape[-1])
     v, v_grad = _leading(pick(output, 2).mT, grad[2].mT if 2 in grad else None, values.shape[-1])
-    left, right = u.mT @ u_grad, v.mT @ v_grad
+    left, right, zero = u.mT @ u_grad, v.mT @ v_grad, without_derivative(u_grad, v_grad)
     # A value of exactly 0 that nothing depends on adds nothing, where the quotients would be 0/0.
-    unused = values == 0 if slopes is None else (values == 0) & (slopes == 0)
-    (own, other), (first, second), opposed = _pairs(values), _pairs(unused), left - right
+    unused = values == 0 if slopes is None else (values == 0) & (slopes == 0) & irregular
+    (own, other), (first, second), opposed = pairs(values), pairs(unused), left - right
     twist, on_diagonal = (opposed - opposed.mT) / 2, eye(values.shape[-1], dtype=bool, device=values.device)
-    twist = where(on_diagonal | (first & second & (twist == 0)), 0, twist / (own + other))
-    result = u @ (_in_own_basis(values, slopes, left + right) + twist)
+    twist = where(on_diagonal, 0, where(first & second & (twist == 0), zero, twist / (own + other)))
+    result = u @ (in_own_basis(values, slopes, left + right, zero, irregular) + twist)
     if u.shape[-2] > v.shape[-2]:
         outside = u_grad - u @ left
-        result = result + where(second & (outside == 0), 0, outside / other)
+        result = result + where(second & (outside == 0), zero, outside / other)
     result = result @ v.mT
     if u.shape[-2] < v.shape[-2]:
         outside = v_grad - v @ right
-        result = result + u @ where(second & (outside == 0), 0, outside / other).mT
+        result = result + u @ where(second & (outside == 0), zero, outside / other).mT
     return [result]
 
 
