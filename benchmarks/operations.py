@@ -17,7 +17,7 @@ from benchmarks.timing import EAGER, JIT, TORCH
 from tinygrad_de.programs.trees import flatten
 
 LARGE, SECONDS = 500_000, 0.02
-_WARM_CALLS, _WARM_SECONDS = 12, 0.1
+_WARM_CALLS, _WARM_SECONDS = 12, 0.25
 
 
 def _results(function, first, tensors):

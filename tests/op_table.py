@@ -347,7 +347,7 @@ row("interp", lambda xp, x, y: xp.interp(x, [-1.5, 0, 1], y).astype(x.dtype), re
 # The gradient of a determinant is a primitive of its own.
 row(
     "cofactors",
-    lambda xp, a: ON_TENSORS.cofactors(a),
+    lambda xp, a: ON_TENSORS.cofactors(a, td.linalg.det(a)),
     real(2, 3, 3) + 4 * np.eye(3),
     reference=lambda a: np.linalg.det(a)[:, None, None] * np.linalg.inv(a).mT,
 )

@@ -282,3 +282,57 @@ def test_empty_matrices_and_those_with_nan(device, name):
 def test_a_mistake_gets_an_error_that_names_it(run, function, error, message):
     with pytest.raises(error, match=message):
         run(function)(td.ones((2, 2)))
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 8])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_many_small_matrices_equal_numpy(order, dtype):
+    random = np.random.default_rng(order)
+    a, b = (random.normal(size=(3, 100, order, columns)).astype(dtype) for columns in (order, 2))
+    a[0, 0] = np.eye(order)[::-1]  # It has no solution without exchanging rows.
+    definite, tolerance = a @ a.mT + np.eye(order, dtype=dtype), 1e-5 if dtype == "float32" else 1e-8
+    definite = (definite + definite.mT) / 2
+    for name, *inputs in [("solve", a, b), ("inv", a.mT), ("det", a), ("slogdet", a), ("cholesky", definite)]:
+        found, expected = (getattr(library.linalg, name)(*inputs) for library in (td, np))
+        for ours, theirs in zip(found, expected) if name == "slogdet" else [(found, expected)]:
+            np.testing.assert_allclose(ours.numpy(), theirs, rtol=tolerance, atol=tolerance, strict=True)
+    for lower, triangle in ((True, np.tril(definite)), (False, np.triu(definite))):
+        found = td.linalg.solve_triangular(definite, b, lower=lower).numpy()
+        np.testing.assert_allclose(found, np.linalg.solve(triangle, b), rtol=tolerance, atol=tolerance, strict=True)
+
+
+def test_one_bad_matrix_among_many_small_ones():
+    a = np.tile(np.diag([1.0, 2.0, 3.0]), (300, 1, 1))
+    a[7, 1, 1] = np.nan
+    assert np.isnan(td.linalg.inv(a).numpy()).any((1, 2)).nonzero()[0].tolist() == [7]
+    a[7, 1, 1] = 0
+    for function in (td.linalg.inv, td.linalg.cholesky):
+        with pytest.raises(td.linalg.LinAlgError):
+            function(a)
+    assert [x[7].item() for x in td.linalg.slogdet(a)] == [0, -np.inf]
+    gradient = td.grad(lambda a: td.linalg.det(a).sum())(td.Tensor(a)).numpy()
+    np.testing.assert_allclose(gradient[6:8], [np.diag([6, 3, 2]), np.diag([0, 3, 0])], atol=1e-6)
+
+
+@pytest.mark.parametrize("part", [np.asarray, np.tril, np.triu])
+def test_a_large_system_and_its_derivatives(part, run):
+    import torch
+
+    random = np.random.default_rng(0)
+    a, b = part(random.normal(size=(2, 100, 100)) + 10 * np.eye(100)), random.normal(size=(2, 100, 3))
+    a = a[:, ::-1].copy() if part is np.asarray else a
+
+    def derivatives(library, grad, a, b):
+        first = grad(lambda a, b: (library.linalg.solve(a, b) ** 2).sum(), (0, 1))
+        return *first(a, b), *grad(lambda a, b: (first(a, b)[0] ** 2).sum(), (0, 1))(a, b)
+
+    found = run(lambda a, b: derivatives(td, td.grad, a, b))(
+        td.Tensor(a, dtype="float64"), td.Tensor(b, dtype="float64")
+    )
+    for ours, theirs in zip(found, derivatives(torch, torch.func.grad, torch.tensor(a), torch.tensor(b)), strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-7, atol=1e-10)
+    mapped = td.vmap(td.linalg.solve, in_axes=(None, 0))(td.Tensor(a[0]), td.Tensor(b))
+    np.testing.assert_allclose(mapped.numpy(), np.linalg.solve(a[0], b), rtol=1e-3, atol=1e-5)
+    a[1, :, 5] = 0
+    with pytest.raises(td.linalg.LinAlgError, match="singular"):
+        run(td.linalg.solve)(td.Tensor(a), td.Tensor(b))

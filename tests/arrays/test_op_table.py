@@ -144,7 +144,8 @@ def test_every_primitive_is_reached_by_a_row(stand_in):
         reached |= {step.op.name for step in program.steps}
     with tracing("the test") as trace, td.no_grad():  # Only here can a trace do without the vectors.
         reached.add(trace.read(td.linalg.eigvalsh(td.eye(2))).op.name)
-    assert set(PRIMITIVES) - reached == {"revalue", "scatter_onto"}  # Writes make them: see tests/writes.
+    # Writes make the first two (see tests/writes), and only large systems the last (see test_linalg.py).
+    assert set(PRIMITIVES) - reached == {"revalue", "scatter_onto", "factor"}
 
 
 CHECK_CALLS = """

@@ -36,7 +36,20 @@ def awkward(dtype, shape):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         return random.choice(np.array([low, low + 1, 0, 1, 2, high - 1, high], dtype), shape)
     one, tiny = np.array(1, dtype), np.finfo(dtype).smallest_subnormal
-    some = [0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, tiny, -tiny, 1, np.nextafter(one, 2), np.nextafter(-one, -2), -1]
+    some = [
+        0.0,
+        -0.0,
+        np.nan,
+        -np.nan,
+        np.inf,
+        -np.inf,
+        tiny,
+        -tiny,
+        1,
+        np.nextafter(one, 2),
+        np.nextafter(-one, -2),
+        -1,
+    ]
     return np.where(random.random(shape) < 0.5, random.choice(some, shape), random.normal(size=shape)).astype(dtype)
 
 
@@ -62,3 +75,15 @@ def test_long_rows_of_nan_have_no_median():
     x = np.stack([np.full(100, np.nan), np.arange(100.0), np.where(np.arange(100) < 70, np.nan, 1)])
     np.testing.assert_array_equal(td.median(x, 1).numpy(), [np.nan, 49.5, np.nan])
     np.testing.assert_array_equal(td.nanmedian(x, 1).numpy(), [np.nan, 49.5, 1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_many_short_lines_are_sorted_stably(dtype, run):
+    x = awkward(dtype, (4000, 5, 2))
+    rising = x.argsort(1, "stable")
+    falling = 4 - x[:, ::-1].argsort(1, "stable")[:, ::-1]
+    found = run(lambda x: (td.argsort(x, 1), td.topk(x, 2, 1).indices, td.quantile(x, 0, 1, method="lower")))(
+        td.Tensor(x)
+    )
+    for ours, expected in zip(found, (rising, falling[:, :2], x.min(1))):
+        np.testing.assert_array_equal(ours.numpy(), expected, strict=True)

@@ -1,5 +1,6 @@
 """Combining elements along axes. `axis` is one axis, several, or None for all; `keepdims` leaves them with size 1."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,13 @@ from tinygrad_de.arrays.arguments import Axes, as_axes, replaced
 from tinygrad_de.arrays.conversion import as_float, astype, copy, detach
 from tinygrad_de.arrays.creation import full_like, positions
 from tinygrad_de.arrays.elementwise import absolute, exp, isclose, isfinite, isnan, log, log1p, sqrt, where
-from tinygrad_de.arrays.joining import concatenate
+from tinygrad_de.arrays.joining import concatenate, stack, unstack
 from tinygrad_de.arrays.shaping import along, one_axis, with_axes, with_shape
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tinygrad_de.engine.modes import composite, current_mode
-from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
+from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops.movement import EMBED, SLICE
 from tinygrad_de.ops.reduction import CUMSUM, MAX, MIN, SUM, reduced_shape
@@ -28,6 +30,7 @@ __all__ = [
 
 _SMALLEST_ROOT = 1e-14
 """Squares that underflow in float32 are lost in the rounding of a total whose root is larger than this."""
+_SHORT_LINE, _SHORT_ROW = 8, 32
 
 
 def _axes(x: Tensor, axis: Axes, operation: str) -> Shape:
@@ -47,6 +50,11 @@ def _axes(x: Tensor, axis: Axes, operation: str) -> Shape:
 def _line(x: Tensor, axis: int | None, operation: str) -> tuple[Tensor, int]:
     """As `one_axis`, but a tensor of shape () is a vector of one element, as in NumPy."""
     return one_axis(x if x.ndim else with_shape(x, (1,)), axis, operation)
+
+
+def has_many_short_lines(x: Tensor, axis: int) -> bool:
+    """Whether it pays to spell out the work along an axis element by element, for all lines at once."""
+    return 1 < x.shape[axis] <= _SHORT_LINE and x.size >= MANY_PASSES and x.device == "cpu"
 
 
 def _count(x: Tensor, axes: Shape) -> int:
@@ -121,7 +129,12 @@ def _extremum(op: Primitive, x: TensorLike, axis: Axes, keepdims: bool, operatio
     axes = _axes(x, axis, operation)
     if not x._value.size and not _count(x, axes):
         raise ValueError(f"{operation}: shape {x.shape} has no elements along axes {axes}. Test for that case first")
+    if x._value.size >= MANY_PASSES and x.shape[-1] <= _SHORT_ROW:  # NumPy takes 40 ns to start on each row.
+        return _apply_natively(op, x, axes=axes, keepdims=keepdims)
     return apply(op, x, axes=axes, keepdims=keepdims)
+
+
+_apply_natively = native()(apply)
 
 
 def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -137,9 +150,16 @@ def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def _first_winner(op: Primitive, x: TensorLike, axis: int | None, keepdims: bool, operation: str) -> Tensor:
     rank = as_tensor(x).ndim
     x, place = _line(detach(x), axis, operation)
-    winners = (x == _extremum(op, x, place, True, operation)) | isnan(x)
-    first = min(where(winners, positions(x, place), x.shape[place]), place, keepdims=keepdims)
+    first = _first_place(x, op, place, keepdims, operation)
     return with_shape(first, (1,) * rank) if keepdims and (axis is None or not rank) else first
+
+
+@native(MANY_PASSES, exact=True)
+def _first_place(x: Tensor, op: Primitive, axis: int, keepdims: bool, operation: str) -> Tensor:
+    if current_mode().plain and type(x._value) is np.ndarray and x.size:
+        return wrap(np.asarray(getattr(x._value, operation)(axis, keepdims=keepdims), INT64))
+    winners = (x == _extremum(op, x, axis, True, operation)) | isnan(x)
+    return min(where(winners, positions(x, axis), x.shape[axis]), axis, keepdims=keepdims)
 
 
 @composite
@@ -157,23 +177,25 @@ def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
 @composite
 def count_nonzero(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The number of elements that are not zero."""
-    return _count_true(astype(x, BOOL), axis, keepdims, "count_nonzero")
+    return _count_equal(as_tensor(x), True, axis, keepdims, "count_nonzero")
 
 
-def _count_true(x: Tensor, axis: Axes, keepdims: bool, operation: str) -> Tensor:
-    return apply(SUM, astype(x, INT64), axes=_axes(x, axis, operation), keepdims=keepdims)
+@native(MANY_PASSES, exact=True)
+def _count_equal(x: Tensor, truth: bool, axis: Axes, keepdims: bool, operation: str) -> Tensor:
+    flags = astype(x, BOOL) if truth else ~astype(x, BOOL)
+    return apply(SUM, astype(flags, INT64), axes=_axes(x, axis, operation), keepdims=keepdims)
 
 
 @composite
 def any(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is not zero."""
-    return _count_true(astype(x, BOOL), axis, keepdims, "any") != 0
+    return _count_equal(as_tensor(x), True, axis, keepdims, "any") != 0
 
 
 @composite
 def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether no element is zero."""
-    return _count_true(~astype(x, BOOL), axis, keepdims, "all") == 0
+    return _count_equal(as_tensor(x), False, axis, keepdims, "all") == 0
 
 
 def allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
@@ -218,6 +240,7 @@ def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fal
 
 
 @composite
+@native(MANY_PASSES)
 def logsumexp(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow. If all elements are -inf it is -inf, with gradient 0.
 
@@ -242,6 +265,7 @@ def _as_factors(x: Tensor) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES, exact=True)
 def prod(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The product. It is taken in pairs and never divides, so its derivatives are exact at zeros."""
     x = _accumulator(x, dtype)
@@ -264,10 +288,18 @@ def prod(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool 
 def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running totals along an axis, or of the flattened tensor."""
     x, axis = _line(_accumulator(x, dtype), axis, "cumsum")
+    if has_many_short_lines(x, axis):
+        return _short_running_totals(x, axis)
     return apply(CUMSUM, x, axis=axis, reverse=False)
 
 
+@native(exact=True)
+def _short_running_totals(x: Tensor, axis: int) -> Tensor:
+    return stack(itertools.accumulate(unstack(x, axis)), axis)
+
+
 @composite
+@native(MANY_PASSES, exact=True)
 def cumprod(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running products along an axis, or of the flattened tensor. Its derivatives are exact at zeros.
 

@@ -1,6 +1,6 @@
-"""The triangular solver of the OpenBLAS inside NumPy's wheels, which NumPy itself does not offer.
+"""The triangular solver and LU factors of the OpenBLAS inside NumPy's wheels, which NumPy itself does not offer.
 
-SciPy offers one, but brings a second BLAS whose threads compete with NumPy's.
+SciPy offers them, but brings a second BLAS whose threads compete with NumPy's.
 """
 
 import ctypes
@@ -11,35 +11,61 @@ from typing import Any
 import numpy as np
 
 _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED, _UPPER, _LOWER, _NOT_UNIT, _LEFT = 101, 111, 112, 121, 122, 131, 141  # cblas.h
+_COLUMN_MAJOR = 102
 
 
 @functools.cache
-def _routines(dtype: np.dtype[Any]) -> tuple[Any, Any] | None:
-    """trsv and trsm. Their names say that sizes have 64 bits, so no other build's can be taken for them."""
-    letter, number = ("s", ctypes.c_float) if dtype == np.float32 else ("d", ctypes.c_double)
+def _routines() -> dict[str, Any]:
+    """All that we call, or none. Their names say that sizes have 64 bits, so no other build's can be taken for them."""
+    flag, letter, size, address = ctypes.c_int, ctypes.c_char, ctypes.c_int64, ctypes.c_void_p
+    strided = address, size
+    signatures: dict[str, tuple[Any, ...]] = {
+        "LAPACKE_dgetrf_work": (flag, size, size, *strided, address),
+        "LAPACKE_dgetrs_work": (flag, letter, size, size, *strided, address, *strided),
+    }
+    for kind, number in (("s", ctypes.c_float), ("d", ctypes.c_double)):
+        signatures[f"cblas_{kind}trsv"] = (*[flag] * 4, size, *strided, *strided)
+        signatures[f"cblas_{kind}trsm"] = (*[flag] * 5, size, size, number, *strided, *strided)
     try:
         library = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)
-        vector, matrix = (library[f"scipy_cblas_{letter}{name}64_"] for name in ("trsv", "trsm"))
+        return {
+            name: ctypes.CFUNCTYPE(None, *types)((f"scipy_{name}64_", library)) for name, types in signatures.items()
+        }
     except (AttributeError, KeyError, OSError):
-        return None
-    flag, size, address = ctypes.c_int, ctypes.c_int64, ctypes.c_void_p
-    vector.argtypes = (flag, flag, flag, flag, size, address, size, address, size)
-    matrix.argtypes = (flag, flag, flag, flag, flag, size, size, number, address, size, address, size)
-    vector.restype = matrix.restype = None
-    return vector, matrix
+        return {}
 
 
-def substitute(a: np.ndarray, x: np.ndarray, lower: bool) -> bool:
-    """Overwrite the C-ordered matrix `x` with the solution for one triangle. False if this NumPy cannot."""
-    routines = _routines(x.dtype)
-    if routines is None:
-        return False
-    transposed = a.flags.f_contiguous
+def is_available() -> bool:
+    return bool(_routines())
+
+
+def substitute(a: np.ndarray, x: np.ndarray, lower: bool) -> np.ndarray:
+    """Overwrite the C-ordered matrix `x` with the solution for one triangle."""
+    transposed, kind = a.flags.f_contiguous, "s" if x.dtype == np.float32 else "d"
     stored = np.ascontiguousarray(a.T if transposed else a, x.dtype)
     flags = (_LOWER if lower != transposed else _UPPER, _TRANSPOSED if transposed else _AS_IT_IS, _NOT_UNIT)
     size, columns = x.shape
     if columns == 1:
-        routines[0](_ROW_MAJOR, *flags, size, stored.ctypes.data, size, x.ctypes.data, 1)
+        _routines()[f"cblas_{kind}trsv"](_ROW_MAJOR, *flags, size, stored.ctypes.data, size, x.ctypes.data, 1)
     else:
-        routines[1](_ROW_MAJOR, _LEFT, *flags, size, columns, 1, stored.ctypes.data, size, x.ctypes.data, columns)
-    return True
+        arrays = stored.ctypes.data, size, x.ctypes.data, columns
+        _routines()[f"cblas_{kind}trsm"](_ROW_MAJOR, _LEFT, *flags, size, columns, 1, *arrays)
+    return x
+
+
+def factor(a: np.ndarray, factors: np.ndarray) -> None:
+    """Fill a C-ordered float64 matrix with the columns of a's LU factors, and its one further row with the pivots."""
+    size = len(a)
+    factors[:size], pivots = a.T, np.empty(size, np.int64)
+    _routines()["LAPACKE_dgetrf_work"](_COLUMN_MAJOR, size, size, factors.ctypes.data, size, pivots.ctypes.data)
+    factors[size] = pivots
+
+
+def solve_factored(factors: np.ndarray, b: np.ndarray, transposed: bool) -> np.ndarray:
+    """The solution for the matrix that `factor` was given, or for its transpose."""
+    (size, columns), x = b.shape, np.array(b, np.float64, order="F")
+    factors = np.ascontiguousarray(factors, np.float64)
+    pivots = factors[size].astype(np.int64).clip(1, size)  # A profile runs on made-up data.
+    arrays = factors.ctypes.data, size, pivots.ctypes.data, x.ctypes.data, size
+    _routines()["LAPACKE_dgetrs_work"](_COLUMN_MAJOR, b"T" if transposed else b"N", size, columns, *arrays)
+    return x

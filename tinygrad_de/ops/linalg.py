@@ -7,11 +7,12 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from tinygrad_de.backends import Array, device_of, linalg_errors
-from tinygrad_de.ops import blas
+from tinygrad_de.ops import blas, stacks
 from tinygrad_de.ops.primitive import Spec, define, like_first
 
 _BLOCK = 48
 """The largest triangle that is left whole to the general solver."""
+LARGE_ORDER = 2 * _BLOCK + 1
 _SINGULAR = "linalg: a matrix that must be inverted is singular"
 
 
@@ -56,8 +57,11 @@ def _solve_triangular(xp: Any, a: Array, b: Array, lower: bool) -> Array:
     def solved(a: Array, b: Array) -> Array:
         if not a.diagonal(0, -2, -1).all():
             raise LinAlgError
-        x = b.copy()
-        return x if xp is np and a.ndim == 2 and blas.substitute(a, x, lower) else _substitute(xp, a, x, lower)
+        if stacks.suits(xp, a):
+            return stacks.solve_triangular(a, b, lower)
+        if xp is np and a.ndim == 2 and blas.is_available():
+            return blas.substitute(a, b.copy(), lower)
+        return _substitute(xp, a, b.copy(), lower)
 
     return _attempt(xp, solved, _SINGULAR, a, b)
 
@@ -70,13 +74,62 @@ def _is_lower(xp: Any, a: Array) -> bool:
     return not (a[..., 0, 1:].any() or a[..., :half, half:].any()) and all(_is_lower(xp, part) for part in corners)
 
 
-def _solve(xp: Any, a: Array, b: Array) -> Array:
-    """Looking for a triangle costs next to nothing, and finding one, such as a Cholesky factor, saves n³ work."""
-    if a.shape[-1] > 2 * _BLOCK:
-        for lower in (True, False):
-            if _is_lower(xp, a if lower else a.mT):
-                return _solve_triangular(xp, a, b, lower)
-    return _attempt(xp, xp.linalg.solve, _SINGULAR, a, b)
+def _triangle(xp: Any, a: Array) -> bool | None:
+    """Whether a large matrix is a lower triangle or an upper one. None if it is neither.
+
+    Looking costs next to nothing, and finding one, such as a Cholesky factor, saves n³ work.
+    """
+    if a.shape[-1] < LARGE_ORDER:
+        return None
+    return next((lower for lower in (True, False) if _is_lower(xp, a if lower else a.mT)), None)
+
+
+def _factor(xp: Any, a: Array) -> Array:
+    factors = np.zeros((*a.shape[:-2], a.shape[-1] + 1, a.shape[-1]))
+    if _triangle(xp, a) is None:
+        for index in np.ndindex(a.shape[:-2]):
+            blas.factor(a[index], factors[index])
+    return factors
+
+
+def solve(xp: Any, a: Array, b: Array, factors: Array | None = None, transposed: bool = False) -> Array:
+    """The x for which a @ x = b, or a.mT @ x = b. `factors` are the result of FACTOR for `a`."""
+
+    def by_factors(a: Array, b: Array) -> Array:
+        assert factors is not None
+        if not factors.diagonal(0, -2, -1).all():
+            raise LinAlgError
+        x = np.empty(b.shape, b.dtype)
+        for index in np.ndindex(a.shape[:-2]):
+            x[index] = blas.solve_factored(factors[index], b[index], transposed)
+        return x
+
+    lower, a = _triangle(xp, a), a.mT if transposed else a
+    if lower is not None:
+        return _solve_triangular(xp, a, b, lower != transposed)
+    general = stacks.solve if stacks.suits(xp, a) else xp.linalg.solve
+    return _attempt(xp, general if factors is None else by_factors, _SINGULAR, a, b)
+
+
+def _inverse(xp: Any, a: Array) -> Array:
+    return solve(xp, a, xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape))
+
+
+def _cholesky(xp: Any, a: Array) -> Array:
+    routine = stacks.cholesky if stacks.suits(xp, a) else xp.linalg.cholesky
+    return _attempt(xp, routine, "linalg.cholesky: the matrix is not positive definite", a)
+
+
+def _slogdet(xp: Any, a: Array) -> Array:
+    routine = stacks.slogdet if stacks.suits(xp, a) else xp.linalg.slogdet
+    return xp.stack(tuple(routine(a)), -1).astype(a.dtype, copy=False)
+
+
+def _det(xp: Any, a: Array) -> Array:
+    if not stacks.suits(xp, a):
+        return xp.linalg.det(a)
+    sign, logarithm = stacks.slogdet(a)
+    return (sign * np.exp(logarithm)).astype(a.dtype)
 
 
 def _places(m: Any, a: Array) -> tuple[Array, Array]:
@@ -98,21 +151,10 @@ def _cholesky_rule(m: Any, g: Array, lower: Array, a: Array) -> Array:
     return m.solve_triangular(lower.mT, m.solve_triangular(lower.mT, triangle, lower=False).mT, lower=False).mT
 
 
-def _slogdet_rule(m: Any, g: Array, y: Array, a: Array) -> Array:
-    rows, columns = _places(m, a)
-    return m.solve(a.mT, g[..., 1:, None] * m.cast(rows == columns, dtype=a.dtype))
-
-
-# The x for which a @ x = b. Both inputs have the same batch axes.
-SOLVE = define(
-    "solve",
-    "host",
-    _solve,
-    lambda a, b: Spec(b.shape, b.dtype),
-    lambda m, g, y, a, b: -m.solve(a.mT, g) @ y.mT,
-    lambda m, g, y, a, b: m.solve(a.mT, g),
-)
-# The same, reading only one triangle of `a`.
+# What `solve` can use again for the gradient. Only for large matrices on the CPU, and if `blas.is_available()`.
+FACTOR = define("factor", "host", _factor, lambda a: Spec((*a.shape[:-2], a.shape[-1] + 1, a.shape[-1]), np.dtype("d")))
+INVERSE = define("inverse", "host", _inverse, like_first, lambda m, g, y, a: -(y.mT @ g @ y.mT))
+# The x for which a @ x = b, reading only one triangle of `a`. Both inputs have the same batch axes.
 SOLVE_TRIANGULAR = define(
     "solve_triangular",
     "host",
@@ -121,46 +163,41 @@ SOLVE_TRIANGULAR = define(
     _triangle_rule,
     lambda m, g, y, a, b, lower: m.solve_triangular(a.mT, g, lower=not lower),
 )
-CHOLESKY = define(
-    "cholesky",
-    "host",
-    lambda xp, a: _attempt(xp, xp.linalg.cholesky, "linalg.cholesky: the matrix is not positive definite", a),
-    like_first,
-    _cholesky_rule,
-)
+CHOLESKY = define("cholesky", "host", _cholesky, like_first, _cholesky_rule)
 # The determinant's sign and the logarithm of its size, along a new last axis.
 SLOGDET = define(
     "slogdet",
     "host",
-    lambda xp, a: xp.stack(tuple(xp.linalg.slogdet(a)), -1),
+    _slogdet,
     lambda a: Spec((*a.shape[:-2], 2), a.dtype),
-    _slogdet_rule,
+    lambda m, g, y, a: g[..., 1:, None] * m.inverse(a).mT,
 )
 
 
-def _cofactors(xp: Any, a: Array) -> Array:
+def _cofactors(xp: Any, a: Array, determinant: Array) -> Array:
     """det(a) a⁻ᵀ, and its limit where det(a) is 0: with a = U S Vᵀ, each singular value gives way to the others."""
-    determinant = xp.linalg.det(a)
     singular = (determinant == 0)[..., None, None]
     if not singular.any():
-        return determinant[..., None, None] * xp.linalg.inv(a).mT
+        return determinant[..., None, None] * (_inverse(xp, a) if stacks.suits(xp, a) else xp.linalg.inv(a)).mT
     identity = xp.eye(a.shape[-1], dtype=a.dtype)
     u, values, vh = xp.linalg.svd(xp.where(singular & xp.isfinite(a), a, identity))
     others = xp.where(identity == 1, 1, values[..., None, :]).prod(-1) * xp.linalg.det(u @ vh)[..., None]
-    return xp.where(singular, (u * others[..., None, :]) @ vh, _cofactors(xp, xp.where(singular, identity, a)))
+    regular = _cofactors(xp, xp.where(singular, identity, a), xp.where(determinant == 0, 1, determinant))
+    return xp.where(singular, (u * others[..., None, :]) @ vh, regular)
 
 
-def _cofactors_rule(m: Any, g: Array, y: Array, a: Array) -> Array:
+def _cofactors_rule(m: Any, g: Array, y: Array, a: Array, determinant: Array) -> Array:
     rows, columns = _places(m, a)
     trace = m.sum(y * g, axes=(a.ndim - 2, a.ndim - 1), keepdims=True)
-    return m.solve(a.mT, m.where(rows == columns, trace, 0) - g.mT @ y)
+    return m.inverse(a).mT @ (m.where(rows == columns, trace, 0) - g.mT @ y)
 
 
 DET = define(
     "det",
     "host",
-    lambda xp, a: xp.linalg.det(a),
+    _det,
     lambda a: Spec(a.shape[:-2], a.dtype),
-    lambda m, g, y, a: g[..., None, None] * m.cofactors(a),
+    lambda m, g, y, a: g[..., None, None] * m.cofactors(a, y),
 )
-COFACTORS = define("cofactors", "host", _cofactors, like_first, _cofactors_rule)
+# The determinant is given only to save computing it again, so the rule for `a` is the whole derivative.
+COFACTORS = define("cofactors", "host", _cofactors, like_first, _cofactors_rule, None)

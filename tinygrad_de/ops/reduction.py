@@ -11,6 +11,8 @@ from tinygrad_de.ops.primitive import Shape, Spec, define, like_first
 
 LONG = 4096
 """The most float32 terms that are added one after another. Two million of them would lose a hundredth of their sum."""
+_PAIRWISE = 1024
+"""Beyond this many terms, adding in pairs is noticeably more accurate than adding in the lanes of a vector."""
 _WIDE_SLAB = 256
 """NumPy's running totals take one line at a time. From this many lines on, it is quicker to add them side by side."""
 
@@ -43,11 +45,17 @@ def _extremum_rule(m: Any, g: Array, y: Array, x: Array, axes: Shape, keepdims: 
 
 
 def _sum(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
-    if x.size > LONG and xp is np and math.prod([x.shape[axis] for axis in axes]) > LONG:
-        adjacent = x.flags.forc if len(axes) == x.ndim else x.flags.c_contiguous and axes[0] + len(axes) == x.ndim
-        if not adjacent and x.dtype == np.float32:  # NumPy adds pairwise only what is adjacent in memory.
-            return _sum_in_stages(x, axes, keepdims)
-    return x.sum(axes, x.dtype, None, keepdims)
+    if x.size <= LONG or xp is not np or not axes:
+        return x.sum(axes, x.dtype, None, keepdims)
+    count = math.prod([x.shape[axis] for axis in axes])
+    adjacent = x.flags.forc if len(axes) == x.ndim else x.flags.c_contiguous and axes[0] + len(axes) == x.ndim
+    if count > (_PAIRWISE if adjacent else LONG) and x.dtype.kind == "f":
+        if adjacent or x.dtype != np.float32:  # NumPy adds pairwise only what is adjacent in memory.
+            return x.sum(axes, x.dtype, None, keepdims)
+        return _sum_in_stages(x, axes, keepdims)
+    # This adds with vectors, and starts each line in a fifth of the time that `sum` takes.
+    total = np.einsum(x, range(x.ndim), [axis for axis in range(x.ndim) if axis not in axes])
+    return total.reshape(reduced_shape(x.shape, axes, keepdims))
 
 
 def _sum_in_stages(x: Array, axes: Shape, keepdims: bool) -> Array:
@@ -56,7 +64,8 @@ def _sum_in_stages(x: Array, axes: Shape, keepdims: bool) -> Array:
     slabs = min(x.shape[axis], 256)
     width, before = x.shape[axis] // slabs, (slice(None),) * axis
     head, tail = x[(*before, slice(slabs * width))], x[(*before, slice(slabs * width, None))]
-    total = _sum(np, head.reshape(*x.shape[:axis], slabs, width, *x.shape[axis + 1 :]).sum(axis), axes, keepdims)
+    stacked = head.reshape(*x.shape[:axis], slabs, width, *x.shape[axis + 1 :])
+    total = _sum(np, _sum(np, stacked, (axis,), False), axes, keepdims)
     return total + _sum(np, tail, axes, keepdims) if tail.size else total
 
 

@@ -27,7 +27,7 @@ def _argsort(xp: Any, x: Array, axis: int, count: int | None = None, descending:
     return order[(*[slice(None)] * axis, slice(count))]
 
 
-def _keys(x: np.ndarray) -> np.ndarray:
+def _keys(x: Array) -> Array:
     """New uint64s in the same order as the elements, of which the least is 0."""
     if x.dtype.kind == "f":
         x = x + 0  # This makes 0.0 of -0.0.
@@ -37,8 +37,8 @@ def _keys(x: np.ndarray) -> np.ndarray:
     return np.subtract(x, x.min(), dtype=np.uint64, casting="unsafe")
 
 
-def _packed_argsort(x: np.ndarray) -> np.ndarray:
-    """Sort integers that hold a value above its position. NumPy does that with vectors, and a stable argsort without."""
+def _packed_argsort(x: Array) -> Array:
+    """Sort integers that hold a value above its position. NumPy sorts with vectors, but has no such stable argsort."""
     keys, position_bits = _keys(x), x.shape[-1].bit_length()
     lost_bits = max(int(keys.max()).bit_length() + position_bits - 64, 0)
     if lost_bits:

@@ -1,7 +1,9 @@
 """Square systems: solutions, inverses, determinants and Cholesky's factor."""
 
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import LinAlgError
@@ -15,13 +17,32 @@ from tinygrad_de.arrays.shaping import broadcast_to, matrix_transpose, with_axes
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.ops import Primitive
-from tinygrad_de.ops.linalg import CHOLESKY, DET, SLOGDET, SOLVE, SOLVE_TRIANGULAR
+from tinygrad_de.ops import Spec, blas, linalg
+from tinygrad_de.ops.linalg import CHOLESKY, DET, FACTOR, INVERSE, LARGE_ORDER, SLOGDET, SOLVE_TRIANGULAR
+from tinygrad_de.ops.primitive import define
 
 
 class SlogdetResult(NamedTuple):
     sign: Tensor
     logabsdet: Tensor
+
+
+def _solve_rule(
+    grad: Tensor, x: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool], transposed: bool
+) -> list[Tensor | None]:
+    a, _, *factors = inputs
+    pull = apply(SOLVE, a, grad, *factors, transposed=not transposed)
+    left, right = (x, pull) if transposed else (pull, x)
+    return [-left @ right.mT if needed[0] else None, pull, *[None for _ in factors]]
+
+
+SOLVE = define("solve", "host", linalg.solve, lambda a, b, *_, **__: Spec(b.shape, b.dtype), joint_rule=_solve_rule)
+
+
+def _solve_square(a: Tensor, b: Tensor) -> Tensor:
+    can_factor = a.shape[-1] >= LARGE_ORDER and a.device == "cpu" and blas.is_available()
+    factors = [apply(FACTOR, a)] if can_factor else []
+    return apply(SOLVE, a, b, *factors, transposed=False)
 
 
 def square_matrices(a: TensorLike, operation: str) -> Tensor:
@@ -43,10 +64,10 @@ def as_columns(a: Tensor, b: Tensor, operation: str) -> Tensor:
     return columns
 
 
-def _solved(op: Primitive, a: Tensor, b: Tensor, **attributes: Any) -> Tensor:
+def _solved(solver: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     """Right-hand sides that share a matrix are laid side by side, so that it is neither copied nor factored again."""
     if a.shape[:-2] == b.shape[:-2]:
-        return apply(op, a, b, **attributes)
+        return solver(a, b)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     rank, sizes = len(batch), (1,) * (b.ndim - a.ndim) + a.shape[:-2]
     own = [axis for axis in range(rank) if sizes[axis] != 1]
@@ -54,7 +75,7 @@ def _solved(op: Primitive, a: Tensor, b: Tensor, **attributes: Any) -> Tensor:
     b = with_axes(broadcast_to(b, batch + b.shape[-2:]), order)
     rows = b.shape[: len(own) + 1]
     wide = with_shape(b, (*rows, math.prod(b.shape[len(rows) :])))
-    x = apply(op, with_shape(a, (*rows, rows[-1])), wide, **attributes)
+    x = solver(with_shape(a, (*rows, rows[-1])), wide)
     return with_axes(with_shape(x, b.shape), tuple(map(order.index, range(rank + 2))))
 
 
@@ -66,7 +87,7 @@ def solve(a: TensorLike, b: TensorLike) -> Tensor:
     Tensor([0.5 , 0.25])
     """
     a, b = together(a, b, floating=True)
-    x = _solved(SOLVE, square_matrices(a, "solve"), as_columns(a, b, "solve"))
+    x = _solved(_solve_square, square_matrices(a, "solve"), as_columns(a, b, "solve"))
     return with_shape(x, x.shape[:-1]) if b.ndim == 1 else x
 
 
@@ -89,7 +110,7 @@ def solve_triangular(
         a = where(eye(a.shape[-1], dtype=bool, device=a.device), 1, a)
     if trans not in (0, "N"):
         a, lower = matrix_transpose(a), not lower
-    x = _solved(SOLVE_TRIANGULAR, a, columns, lower=bool(lower))
+    x = _solved(functools.partial(apply, SOLVE_TRIANGULAR, lower=bool(lower)), a, columns)
     return with_shape(x, x.shape[:-1]) if b.ndim == 1 else x
 
 
@@ -112,8 +133,7 @@ def cho_solve(c_and_lower: tuple[TensorLike, bool], b: TensorLike) -> Tensor:
 @composite
 def inv(a: TensorLike) -> Tensor:
     """The inverse. A singular matrix raises LinAlgError."""
-    a = square_matrices(a, "inv")
-    return solve(a, eye(a.shape[-1], dtype=a.dtype, device=a.device))
+    return apply(INVERSE, square_matrices(a, "inv"))
 
 
 @composite
