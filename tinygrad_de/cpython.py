@@ -10,7 +10,9 @@ import ctypes
 import dis
 import functools
 import gc
+import itertools
 import opcode
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +23,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 R = TypeVar("R")
+_value_of = operator.attrgetter("_value")
 
 
 class _Cell:
@@ -38,8 +41,9 @@ def _count_of_unshared() -> int:
     cell = _Cell()
     cell._value = []
     alone = _count_references(cell)
+    (mapped,) = map(sys.getrefcount, map(_value_of, [cell]))
     holders: list[object] = [cell._value]
-    return alone if _count_references(cell) == alone + len(holders) else -sys.maxsize
+    return alone if mapped == alone == _count_references(cell) - len(holders) else -sys.maxsize
 
 
 UNSHARED = _count_of_unshared()
@@ -50,6 +54,12 @@ count_references = sys.getrefcount
 def extra_references(cell: Any) -> int:
     """How many references to `cell._value` there are besides the cell's own."""
     return _count_references(cell) - UNSHARED
+
+
+def sharing_values(cells: Iterable[Any]) -> list[int]:
+    """The positions of the cells that have `extra_references`. For many cells it is several times as quick."""
+    counts = map(sys.getrefcount, map(_value_of, cells))
+    return list(itertools.compress(itertools.count(), map(UNSHARED.__ne__, counts)))
 
 
 def holders_of(objects: Iterable[Any]) -> list[Any]:

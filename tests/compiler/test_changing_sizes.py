@@ -70,7 +70,7 @@ def test_eager_layers_of_sequences_need_few_plans_for_many_lengths(monkeypatch):
     for length in range(71, 80):
         x = F.gelu(F.layer_norm(td.ones((1, length, 72)), 72))
         F.cross_entropy(F.scaled_dot_product_attention(x, x, x)[0], td.zeros(length, dtype="int64"))
-    assert len(plans) == 4
+    assert len(plans) == 3
 
 
 def test_general_code_names_a_bad_index(monkeypatch):

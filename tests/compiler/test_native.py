@@ -11,7 +11,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tinygrad_de.engine.graph import ancestors
 from tinygrad_de.engine.modes import observing
-from tinygrad_de.native import choice, native
+from tinygrad_de.native import choice, native, updates
 
 td.manual_seed(0)
 RECURRENT = td.nn.GRU(3, 8, bidirectional=True).to(dtype="float64")
@@ -143,6 +143,7 @@ def test_eager_training_is_the_same_to_the_bit_with_and_without_the_switch(make,
     def train(patience):
         monkeypatch.setattr(choice, "PATIENCE", patience)
         choice._entry.cache_clear()
+        updates._entry.cache_clear()
         td.manual_seed(0)
         model = td.nn.Sequential(td.nn.Linear(19, 21), td.nn.Dropout(0.3), td.nn.Linear(21, 2))
         optimizer, kept = make(model.parameters()), []
@@ -188,3 +189,26 @@ def test_an_exact_function_lays_out_its_results_as_numpy_does():
     fast = native(exact=True)(lambda a, b: [a + b, b * 2, b + a.T.T])
     pair = td.randn(30, 20), td.randn(20, 30).T
     assert len({tuple(y._value.strides for y in fast(*pair)) for _ in range(choice.PATIENCE + 2)}) == 1
+
+
+def test_a_step_in_place_changes_nothing_that_someone_else_holds():
+    td.manual_seed(0)
+    model = td.nn.Sequential(td.nn.Linear(30, 20), td.nn.Linear(20, 2))
+    optimizer, held = td.optim.Adam(model.parameters(), lr=0.1), []
+    for n in range(choice.PATIENCE + 12):
+        optimizer.zero_grad()
+        loss = (model(td.randn(5, 30)) ** 2).mean()
+        loss.backward(retain_graph=n % 4 == 0)
+        if n % 3 == 0:
+            taken = [model[0].weight.detach(), model[0].weight.detach()[2:].T, *optimizer.state_dict().values()]
+            held += [(x, x.numpy()) for x in taken if isinstance(x, td.Tensor)]
+        if n % 5 == 0:
+            model[1].weight.assign(td.randn(20, 2).T)
+        gradient = model[0].weight.grad.numpy()
+        optimizer.step()
+        if n % 4 == 0:
+            optimizer.zero_grad()
+            loss.backward()
+            np.testing.assert_array_equal(model[0].weight.grad.numpy(), gradient)
+    for tensor, values in held:
+        np.testing.assert_array_equal(tensor.numpy(), values)

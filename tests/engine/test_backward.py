@@ -79,6 +79,8 @@ def test_a_graph_with_exponentially_many_paths_is_swept_once():
 
 def test_backward_frees_activations_without_the_cycle_collector():
     x = td.ones(100_000, requires_grad=True)
+    td.tanh(td.sin(td.exp(x))[::2]).sum().backward()  # The code that this compiles is kept.
+    x.grad = None
     gc.disable()
     tracemalloc.start()
     try:

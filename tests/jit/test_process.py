@@ -158,7 +158,12 @@ class Onlooker:
 
 @pytest.mark.parametrize(
     "look",
-    [td.Tensor.item, lambda x: (x * 1).item(), lambda x: td.jit(lambda y: y + 0)(x).item(), lambda x: float(str(x)[7:12])],
+    [
+        td.Tensor.item,
+        lambda x: (x * 1).item(),
+        lambda x: td.jit(lambda y: y + 0)(x).item(),
+        lambda x: float(str(x)[7:12]),
+    ],
     ids=["item", "operation", "jit", "print"],
 )
 def test_another_thread_gets_the_data_of_what_a_traced_function_stores(look):

@@ -7,6 +7,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT32, as_dtype
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
+from tinygrad_de.native.primitives import apply_pointwise
 from tinygrad_de.ops.elementwise import CAST, IDENTITY
 from tinygrad_de.ops.movement import TRANSFER
 from tinygrad_de.writes.parts import DETACHED
@@ -21,7 +22,7 @@ def astype(x: TensorLike, dtype: Any) -> Tensor:
     if dtype is x._value.dtype:
         return x
     dtype = as_dtype(dtype, "astype")
-    return x if dtype == x.dtype else apply(CAST, x, dtype=dtype)
+    return x if dtype == x.dtype else apply_pointwise(CAST, x, dtype=dtype)
 
 
 def to(x: Tensor, device: str) -> Tensor:
@@ -51,4 +52,4 @@ def detach(x: TensorLike) -> Tensor:
 def as_float(x: TensorLike) -> Tensor:
     """A float tensor as it is, and anything else as float32."""
     x = as_tensor(x)
-    return x if x._value.dtype.kind == "f" else apply(CAST, x, dtype=FLOAT32)
+    return x if x._value.dtype.kind == "f" else apply_pointwise(CAST, x, dtype=FLOAT32)

@@ -11,6 +11,7 @@ from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.shortcuts import binary, unary
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native.primitives import apply_pointwise, apply_to_any, native_size
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops import elementwise as ops
 from tinygrad_de.ops.indexing import CHECK_RANGE
@@ -30,9 +31,9 @@ _LARGEST_UNROLLED_POWER = 16
 _EXPONENT_BITS = 6
 
 
-def _public(make: Callable[[Primitive], Function], op: Primitive, description: str) -> Function:
+def _public(make: Callable[..., Function], op: Primitive, description: str = "") -> Function:
     """The dispatcher's own function under a public name: a wrapper would add a tenth to the cost of a tiny op."""
-    function = make(op)
+    function = make(op, apply_to_any, native_size(op))
     function.__name__ = function.__qualname__ = op.name
     function.__doc__, function.__module__ = description, __name__
     return function
@@ -72,7 +73,7 @@ tanh = _public(unary, ops.TANH, "The hyperbolic tangent.")
 sigmoid = _public(unary, ops.SIGMOID, "1 / (1 + exp(-x)).")
 relu = _public(unary, ops.RELU, "max(x, 0). The gradient at 0 is 0.")
 erf = _public(unary, ops.ERF, "The error function: 2 / √π times the integral of exp(-t²) from 0 to x.")
-_invert, _floor, _float_power = unary(ops.INVERT), unary(ops.FLOOR), binary(ops.POWER)
+_invert, _floor, _float_power = _public(unary, ops.INVERT), _public(unary, ops.FLOOR), _public(binary, ops.POWER)
 
 
 def invert(x: TensorLike) -> Tensor:
@@ -161,7 +162,7 @@ def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
         device = a.device if device == "cpu" else device
         condition, a, b = [x if x.shape else to(x, device) for x in (condition, a, b)]
     check_broadcast("where", condition, a, b)
-    return apply(ops.WHERE, condition, a, b)
+    return apply_pointwise(ops.WHERE, condition, a, b)
 
 
 def logical_and(a: TensorLike, b: TensorLike) -> Tensor:

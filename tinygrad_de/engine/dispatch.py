@@ -161,8 +161,13 @@ def _already_suit(operands: Sequence[Any]) -> bool:
 
 def apply_elementwise(op: Primitive, *operands: TensorLike) -> Tensor:
     """Apply an elementwise primitive to anything array-like, with promotion and broadcasting."""
+    return apply(op, *suited(op, operands))
+
+
+def suited(op: Primitive, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """The operands of an elementwise primitive, checked, as Tensors of one dtype."""
     if op not in INTEGER_ONLY and _already_suit(operands):
-        return apply(op, *operands)  # type: ignore[arg-type]
+        return operands
     try:
         inputs = promote(*operands, floating=op in FLOAT_ONLY)
     except OverflowError as error:
@@ -173,7 +178,7 @@ def apply_elementwise(op: Primitive, *operands: TensorLike) -> Tensor:
     if (kind == "f" and op in INTEGER_ONLY) or (kind == "b" and op in NOT_FOR_BOOL):
         raise TypeError(f"{op.name} is not defined for dtype {inputs[0].dtype}. Convert with .astype()")
     check_broadcast(op.name, *inputs)
-    return apply(op, *inputs)
+    return inputs
 
 
 def check_broadcast(operation: str, *inputs: Tensor) -> None:

@@ -26,12 +26,13 @@ class Node:
         order: Grows with time, so sorting by it is a topological sort.
         tracked: Whether gradients flow into this node.
         hooks: Functions that the sweep passes this node's gradient through.
+        shortcut: If native code made the output: what gives the inputs' `gradients` as bare arrays, and can `add` them.
         site: The user's line. Finding it takes time, so it is set only while tracing or observing.
     """
 
     __slots__ = (
-        "attributes", "hooks", "name", "op", "order", "output", "parents", "released", "scope", "site", "tracked",
-        "values",
+        "attributes", "hooks", "name", "op", "order", "output", "parents", "released", "scope", "shortcut", "site",
+        "tracked", "values",
     )  # fmt: skip
 
     def __init__(
@@ -55,15 +56,16 @@ class Node:
         self.hooks: tuple[Callable[[Any], Any], ...] = ()
         self.name: str | None = None
         self.site: Site | None = None
+        self.shortcut: Any = None
 
     def release(self) -> None:
         """Free the memory that only the backward pass needed. Structure and tiny values stay, for drawings."""
-        self.released = True
+        self.released, self.shortcut = True, None
         if self.op.family != "elementwise" or self.output.size > _KEPT_SIZE:
             self.drop_values()
 
     def drop_values(self) -> None:
-        self.values = [_spec_unless_tiny(value) for value in self.values]
+        self.values = list(map(_spec_unless_tiny, self.values))
         self.output = _spec_unless_tiny(self.output)
 
 

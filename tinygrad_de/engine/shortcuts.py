@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Container, Sequence
 from heapq import heappop, heappush
 from typing import Any
@@ -12,7 +13,7 @@ from numpy import ndarray
 
 from tinygrad_de.backends.cpu import quiet_context
 from tinygrad_de.engine.dispatch import apply_elementwise
-from tinygrad_de.engine.dtypes import FLOAT32
+from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.graph import LEAF, Node
 from tinygrad_de.engine.in_place import gradients_in_place, suits_in_place
 from tinygrad_de.engine.modes import current_mode, using
@@ -24,22 +25,24 @@ from tinygrad_de.ops.indexing import GATHER, PUT
 from tinygrad_de.ops.movement import LARGE, PICK, SLICE, TRANSFER, UPDATE, slice_key
 
 _NO_ATTRIBUTES: dict[str, Any] = {}
-_NUMBERS = (float, int)
+_NUMBERS, _FLOATS = (float, int), (FLOAT32, FLOAT64)
 _LARGEST_NUMBER = 1e38  # Beyond this, making a float32 of a number could warn of overflow.
 _new = object.__new__
 
 
-def unary(op: Primitive) -> Callable[[TensorLike], Tensor]:
-    """`apply_elementwise` for a primitive with one input."""
+def unary(
+    op: Primitive, general: Callable[..., Tensor] = apply_elementwise, limit: int = sys.maxsize
+) -> Callable[[TensorLike], Tensor]:
+    """`general(op, x)`, which is as `apply_elementwise`, with a short cut for fewer than `limit` floats."""
     kernel, differentiable = op.ufunc or functools.partial(op.kernel, np), bool(op.rules)
 
     def function(x: Any) -> Tensor:
         mode = current_mode()
         if not (mode.plain and isinstance(x, Tensor)):
-            return apply_elementwise(op, x)
+            return general(op, x)
         value, parent = x._value, x._node
-        if type(value) is not ndarray or (value.dtype is not FLOAT32 and value.dtype.kind != "f"):
-            return apply_elementwise(op, x)
+        if type(value) is not ndarray or value.dtype not in _FLOATS or value.size >= limit:
+            return general(op, x)
         output = quiet_context().run(kernel, value)
         result = _new(Tensor)
         result._value = output = output if type(output) is ndarray else np.asarray(output)
@@ -48,10 +51,12 @@ def unary(op: Primitive) -> Callable[[TensorLike], Tensor]:
             result._node = Node(op, (parent,), (value,), output, _NO_ATTRIBUTES, mode.scope)
         return result
 
-    return functools.partial(apply_elementwise, op) if op in INTEGER_ONLY else function
+    return functools.partial(general, op) if op in INTEGER_ONLY else function
 
 
-def binary(op: Primitive) -> Callable[[TensorLike, TensorLike], Tensor]:
+def binary(
+    op: Primitive, general: Callable[..., Tensor] = apply_elementwise, limit: int = sys.maxsize
+) -> Callable[[TensorLike, TensorLike], Tensor]:
     """As `unary`, for two inputs of which one may be a Python number."""
     kernel, differentiable = op.ufunc or functools.partial(op.kernel, np), bool(op.rules)
 
@@ -65,16 +70,16 @@ def binary(op: Primitive) -> Callable[[TensorLike, TensorLike], Tensor]:
             elif type(x) in _NUMBERS and y is not b and y.dtype.kind == "f" and abs(x) < _LARGEST_NUMBER:
                 x = np.array(x, y.dtype)
             else:
-                return apply_elementwise(op, a, b)
+                return general(op, a, b)
         if not (mode.plain and type(x) is ndarray is type(y)):
-            return apply_elementwise(op, a, b)
+            return general(op, a, b)
         dtype = x.dtype
-        if dtype is not y.dtype or (dtype is not FLOAT32 and dtype.kind != "f"):
-            return apply_elementwise(op, a, b)
+        if dtype is not y.dtype or dtype not in _FLOATS or x.size + y.size > limit:
+            return general(op, a, b)
         try:
             output = quiet_context().run(kernel, x, y)
         except ValueError:
-            return apply_elementwise(op, a, b)  # It explains the shapes.
+            return general(op, a, b)  # It explains the shapes.
         result = _new(Tensor)
         result._value = output = output if type(output) is ndarray else np.asarray(output)
         result._node = result._origin = result._history = None
@@ -83,7 +88,7 @@ def binary(op: Primitive) -> Callable[[TensorLike, TensorLike], Tensor]:
             result._node = Node(op, (left, right), (x, y), output, _NO_ATTRIBUTES, mode.scope)
         return result
 
-    return (lambda a, b: apply_elementwise(op, a, b)) if op in INTEGER_ONLY else function
+    return (lambda a, b: general(op, a, b)) if op in INTEGER_ONLY else function
 
 
 def is_small_on_cpu(x: Any) -> bool:
@@ -126,6 +131,17 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
             if op is LEAF:
                 continue
         passed.append(node)
+        if (shortcut := node.shortcut) is not None:
+            pieces = shortcut.gradients(node, totals.pop(node), needed_inputs(node, wanted))
+            for parent, piece in zip(node.parents, pieces):
+                if parent is None or piece is None:
+                    continue
+                if parent in totals:
+                    totals[parent] = shortcut.add(totals[parent], piece)
+                else:
+                    totals[parent] = piece
+                    heappush(queue, (-parent.order, parent))
+            continue
         if not op.rules or node.released or op in _NOT_BY_RULES:
             if op is TRANSFER:
                 return None

@@ -12,6 +12,8 @@ from numpy import ndarray
 
 from tinygrad_de.engine.modes import call_own_code, current_mode
 from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.native.layouts import lie_alike
+from tinygrad_de.ops import Primitive
 
 if TYPE_CHECKING:
     from tinygrad_de.native.fused import Fused
@@ -33,7 +35,9 @@ PATIENCE = 8
 _ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
-def native(size: int = 0, *, exact: bool = False) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def native(
+    size: int = 0, *, exact: bool = False, pointwise: bool = False
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Run a pure function and its derivative as native code, if its first tensor has at least `size` elements.
 
     Its arguments are CPU tensors, plain values and functions, and its results tensors; both may be in tuples, lists
@@ -41,7 +45,8 @@ def native(size: int = 0, *, exact: bool = False) -> Callable[[Callable[P, R]], 
 
     Native sums and exponentials round differently from NumPy's, so shapes alone decide which runs. An `exact` function
     uses only arithmetic, square roots, comparisons and movement, which give the same bits either way. It is compiled
-    only for shapes that keep coming.
+    only for shapes that keep coming. A `pointwise` function works element by element and never looks at a shape, so it
+    is planned once for all shapes.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -51,16 +56,20 @@ def native(size: int = 0, *, exact: bool = False) -> Callable[[Callable[P, R]], 
                 return call_own_code(function, args, kwargs)
             key: list[Any] = [function, *kwargs]
             tensors: list[Tensor] = []
-            if not _describe((*args, *kwargs.values()), key, tensors):
+            if not _describe((*args, *kwargs.values()) if kwargs else args, key, tensors):
                 return function(*args, **kwargs)
+            any_shape = pointwise and lie_alike(tensors)
+            for x in tensors:
+                value = x._value
+                key += (value.dtype, not value.ndim) if any_shape else (value.shape, value.strides, value.dtype)
             entry = _entry(tuple(key))
             if entry.fused is None:
                 entry.calls += 1
                 if entry.refused or (exact and entry.calls <= PATIENCE):
                     return function(*args, **kwargs)
-                from tinygrad_de.native.fused import fuse
+                from tinygrad_de.native.fused import Fused, Pointwise
 
-                entry.fused = fuse(function, args, kwargs, exact)
+                entry.fused = (Pointwise if any_shape else Fused).of(function, args, kwargs, exact)
                 if entry.fused is None:
                     entry.refused = True
                     return function(*args, **kwargs)
@@ -79,14 +88,13 @@ def _first_size(arguments: Iterable[Any]) -> int:
 
 
 def _describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bool:
-    """Add all that a trace could depend on to `key`, and collect the tensors. False if something has no such text."""
+    """Collect the tensors, and add all else that a trace could depend on to `key`. False if that cannot be done."""
     for item in items:
         kind = type(item)
         if isinstance(item, Tensor):
-            value = item._value
-            if type(value) is not ndarray:
+            if type(item._value) is not ndarray:
                 return False
-            key += value.shape, value.strides, value.dtype
+            key.append(Tensor)
             tensors.append(item)
         elif kind in _ATOMS:
             key += kind, item or repr(item)  # Equality alone would confuse 1, 1.0 and True, or 0.0 and -0.0.
@@ -94,7 +102,7 @@ def _describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bo
             key += kind, tuple(item) if kind is dict else len(item)
             if not _describe(item.values() if kind is dict else item, key, tensors):
                 return False
-        elif kind is FunctionType or isinstance(item, np.dtype):
+        elif kind is FunctionType or kind is Primitive or isinstance(item, np.dtype):
             key.append(item)
         else:
             return False

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
-from tinygrad_de.compiler.cpu.strided import compile_strided
+from tinygrad_de.compiler.cpu.strided import STRETCH, Run, compile_pointwise, compile_strided
 from tinygrad_de.compiler.cpu.target import refusal
 from tinygrad_de.engine.dispatch import pick
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import Constant, Symbol, TraceError
-from tinygrad_de.ops import Primitive
+from tinygrad_de.native.layouts import dense_layout
+from tinygrad_de.ops import DType, Primitive
+from tinygrad_de.ops.elementwise import IDENTITY
+from tinygrad_de.ops.movement import BROADCAST
 from tinygrad_de.ops.reduction import SUM
 from tinygrad_de.programs.capture import Blank, Captured, dependents, passes_gradients, trace_call
 from tinygrad_de.programs.program import Program
@@ -24,40 +29,21 @@ from tinygrad_de.programs.trees import Structure, flatten, unflatten
 
 _SHRINKAGE = 16
 """A reduction is kept for the backward pass if it is this many times smaller than its input."""
+_LARGE_SUM = 1 << 17
 
 
-def fuse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], exact: bool) -> Fused | None:
+def trace_pure(name: str, function: Callable[..., Any], blanks: Sequence[Blank]) -> Captured | None:
     """None if native code may not run here, or the function needs data, or uses state such as the random numbers."""
     if refusal():
         return None
-    leaves, arguments = flatten((args, kwargs))
-    arrays, structures = [x._value for x in leaves if isinstance(x, Tensor)], []
-
-    def call(*tensors: Tensor) -> list[Tensor]:
-        stand_ins = iter(tensors)
-        args, kwargs = unflatten(arguments, [next(stand_ins) if isinstance(x, Tensor) else x for x in leaves])
-        results, structure = flatten(function(*args, **kwargs))
-        structures.append(structure)
-        return results
-
     try:
         with using(recording=True, scope=None):
-            captured = _trace(function.__name__, call, arrays)
+            captured = trace_call(name, function, blanks)
     except TraceError:
         return None
     if captured.written or any(type(cell) is not Constant for cell in captured.cells):
         return None
-    program, constants = captured.program, [x._value for x in captured.closure]
-    if any(x.device != "cpu" for x in program.inputs + program.steps):
-        return None
-    # How an array lies decides how later sums over it round, so an exact function's results must lie as NumPy's do.
-    models = [y._value for y in flatten(function(*args, **kwargs))[0]] if exact else []
-    forward = functools.partial(compile_strided, examples=arrays + constants, like=dict(enumerate(models)))
-    return Fused(function.__name__.lstrip("_"), program, structures[0], constants, forward)
-
-
-def _trace(name: str, function: Callable[..., Any], arrays: Sequence[ndarray]) -> Captured:
-    return trace_call(name, function, [Blank(x.shape, x.dtype, "cpu") for x in arrays])
+    return None if any(x.device != "cpu" for x in captured.program.inputs + captured.program.steps) else captured
 
 
 class Fused:
@@ -65,41 +51,86 @@ class Fused:
 
     Attributes:
         differentiable: The positions of the results that gradients flow through.
+        op, attributes: Of its node. A function that is one primitive stays that in drawings and second derivatives.
     """
 
+    @classmethod
+    def of(cls, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], exact: bool) -> Fused | None:
+        leaves, arguments = flatten((args, kwargs))
+        arrays, structures = [x._value for x in leaves if isinstance(x, Tensor)], []
+
+        def call(*tensors: Tensor) -> list[Tensor]:
+            stand_ins = iter(tensors)
+            args, kwargs = unflatten(arguments, [next(stand_ins) if isinstance(x, Tensor) else x for x in leaves])
+            results, structure = flatten(function(*args, **kwargs))
+            structures.append(structure)
+            return results
+
+        captured = trace_pure(function.__name__, call, list(map(cls.blank, arrays)))
+        if captured is None:
+            return None
+        # How an array lies decides how later sums over it round, so an exact function's results must lie as NumPy's do.
+        models = [y._value for y in flatten(function(*args, **kwargs))[0]] if exact else []
+        return cls(function.__name__.lstrip("_"), captured, structures[0], arrays, models)
+
     def __init__(
-        self,
-        name: str,
-        program: Program,
-        structure: Structure,
-        constants: list[ndarray],
-        compile: Callable[[Program], Any],
+        self, name: str, captured: Captured, structure: Structure, arrays: list[ndarray], models: list[ndarray]
     ) -> None:
-        self.name, self.program, self.structure, self.constants = name, program, structure, constants
+        program, self.constants = captured.program, [x._value for x in captured.closure]
+        self.name, self.program, self.structure = name, program, structure
         self.is_flat_list = structure is not None and structure[0] is list and not any(structure[2])
         reached = dependents(program, [x for x in program.inputs if x.dtype.kind == "f"], passes_gradients)
         self.differentiable = [position for position, y in enumerate(program.outputs) if y in reached]
         # A maximum's gradient goes to the terms that equal it, so it must be computed again with them.
         reductions = [x for x in program.steps if x.op is SUM or (x.op.family == "reduction" and x not in reached)]
         self.saved = [x for x in reductions if x.size * _SHRINKAGE <= x.inputs[0].size <= program.inputs[0].size]
-        self.forward = compile(Program(program.inputs, program.steps, program.outputs + self.saved))
-        self.backwards: dict[tuple[Any, ...], Callable[..., list[Tensor | None]]] = {}
+        self.saved = [x for x in self.saved if x not in program.outputs]
+        whole = Program(program.inputs, program.steps, program.outputs + self.saved)
+        self.forward = self.compile(whole, arrays + self.constants, models)
+        self.backwards: dict[tuple[Any, ...], tuple[Run, list[int | None]]] = {}
+        self.op, self.attributes = Primitive(name, "heavy", NotImplemented, NotImplemented, (), self._rule), {}
+        if program.steps == program.outputs and [x.inputs for x in program.steps] == [tuple(program.inputs)]:
+            self.op, self.attributes = program.steps[0].op, program.steps[0].attributes
 
-    def __call__(self, tensors: list[Tensor]) -> Any:
+    @staticmethod
+    def blank(x: ndarray) -> Blank:
+        return Blank(x.shape, x.dtype, "cpu")
+
+    @staticmethod
+    def compile(program: Program, examples: list[ndarray], models: list[ndarray]) -> Run:
+        return compile_strided(program, examples, dict(enumerate(models)), {})
+
+    @staticmethod
+    def fitted(seed: ndarray, output: ndarray) -> tuple[ndarray, Any]:
+        """A result's gradient as native code takes it, and what of its layout that code depends on."""
+        return seed, seed.strides
+
+    @staticmethod
+    def source_of(x: Symbol) -> Symbol:
+        """The value of which `x` is only a copy."""
+        while x.op is IDENTITY:
+            x = x.inputs[0]
+        return x
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
         mode, count = current_mode(), len(self.program.outputs)
-        values = [x._value for x in tensors]
+        values, parents, tracked = [], [], False
+        for x in tensors:
+            values.append(x._value)
+            parents.append(parent := x._node)
+            if parent is not None and parent.tracked:
+                tracked = True
         arrays = self.forward(*values, *self.constants)
         results = list(map(wrap, arrays[:count]))
-        parents = [x._node for x in tensors] if mode.recording and self.differentiable else []
-        if any(x is not None and x.tracked for x in parents):
-            rule = functools.partial(self._rule, arrays[count:])
-            op = Primitive(self.name, "heavy", NotImplemented, NotImplemented, joint_rule=rule)
-            if len(self.differentiable) == 1:
-                (position,) = self.differentiable
-                results[position]._node = Node(op, parents, values, arrays[position], {}, mode.scope)
+        if tracked and mode.recording and self.differentiable:
+            alone = len(self.differentiable) == 1
+            output = arrays[self.differentiable[0]] if alone else tuple(arrays[:count])
+            node = Node(self.op, parents, values, output, self.attributes, mode.scope)
+            node.shortcut = _Backward(self, arrays[count:])
+            if alone:
+                results[self.differentiable[0]]._node = node
             else:
-                output = tuple(arrays[:count])
-                joined = wrap(output, Node(op, parents, values, output, {}, mode.scope))
+                joined = wrap(output, node)
                 for position in self.differentiable:
                     results[position] = pick(joined, position)
         if self.structure is None:
@@ -107,16 +138,14 @@ class Fused:
         return results if self.is_flat_list else unflatten(self.structure, results)
 
     def _rule(
-        self, saved: list[ndarray], grad: Any, output: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool]
+        self, grad: Any, output: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
-        mode, seeds = current_mode(), grad if type(grad) is dict else {self.differentiable[0]: grad}
-        if mode.recording or not mode.plain:
+        mode, node = current_mode(), output._node
+        seeds = grad if type(grad) is dict else {self.differentiable[0]: grad}
+        if mode.recording or not mode.plain or node is None:
             return self._gradients(seeds, inputs, needed, {})
-        arrays = [x._value for x in (*inputs, *seeds.values())] + saved
-        key = (*needed, *[(position, x._value.strides, x._value.dtype) for position, x in seeds.items()])
-        if key not in self.backwards:
-            self.backwards[key] = self._compile_backward(arrays, list(seeds), needed)
-        return self.backwards[key](arrays)
+        arrays = {position: x._value for position, x in seeds.items()} if type(grad) is dict else grad._value
+        return [None if x is None else wrap(x) for x in node.shortcut.gradients(node, arrays, needed)]
 
     def _gradients(
         self, seeds: Mapping[int, Tensor], inputs: Sequence[Tensor], needed: Sequence[bool], made: dict[Symbol, Any]
@@ -134,27 +163,96 @@ class Fused:
         everything, needed = [*inputs, *map(wrap, self.constants)], [*needed, *[False] * len(self.constants)]
         return vjp_program(self.program, needed, everything, seeds, here)[: len(inputs)]
 
-    def _compile_backward(
+    def compile_backward(
         self, arrays: list[ndarray], seeded: list[int], needed: Sequence[bool]
-    ) -> Callable[..., list[Tensor | None]]:
-        count, made, present = len(needed), dict[Symbol, Any](), list[bool]()
+    ) -> tuple[Run, list[int | None]]:
+        """A function of `arrays`, and where each input's gradient is among the seeds followed by its results."""
+        count, made, places = len(needed), dict[Symbol, Any](), list[int | None]()
+        models: list[ndarray] = []
 
         def sweep(*tensors: Tensor) -> list[Tensor]:
+            given = tensors[count : count + len(seeded)]
             made.update(zip(self.saved, [x._value for x in tensors[count + len(seeded) :]]))
-            found = self._gradients(dict(zip(seeded, tensors[count:])), tensors[:count], needed, made)
-            present.extend(x is not None for x in found)
-            return [x for x in found if x is not None]
+            seeds = {at: x.broadcast_to(self.program.outputs[at].shape) for at, x in zip(seeded, given)}
+            unchanged, results = {x._value: place for place, x in enumerate(given)}, list[Tensor]()
+            for array, found in zip(arrays, self._gradients(seeds, tensors[:count], needed, made)):
+                place = None if found is None else unchanged.get(self.source_of(found._value))
+                if found is not None and place is None:
+                    place = len(given) + len(results)
+                    results.append(found)
+                    models.append(array)
+                places.append(place)
+            return results
 
-        captured = _trace(self.name, sweep, arrays)
+        with using(recording=False):
+            captured = trace_call(self.name, sweep, list(map(self.blank, arrays)))
         # The saved steps become inputs. The checks, which the forward pass has made, are left out.
         inputs, constants = list(captured.program.inputs), [x._value for x in captured.closure]
         inputs[count + len(seeded) : len(arrays)] = made.values()
-        program = Program.between(inputs, captured.program.outputs)
-        sources = [array for array, exists in zip(arrays, present) if exists]
-        run = compile_strided(program, arrays + constants, dict(enumerate(sources)))
+        if not models:
+            return (lambda *arrays: []), places
+        run = self.compile(Program.between(inputs, captured.program.outputs), arrays + constants, models)
+        return (lambda *arrays: run(*arrays, *constants)), places
 
-        def backward(arrays: list[ndarray]) -> list[Tensor | None]:
-            results = iter(run(*arrays, *constants))
-            return [wrap(next(results)) if exists else None for exists in present]
 
-        return backward
+class Pointwise(Fused):
+    """Of a function that works element by element. It serves all shapes, if the tensors lie alike or are scalars."""
+
+    @staticmethod
+    def blank(x: ndarray) -> Blank:
+        return Blank((STRETCH,) if x.ndim else (), x.dtype, "cpu")
+
+    @staticmethod
+    def compile(program: Program, examples: list[ndarray], models: list[ndarray]) -> Run:
+        return compile_pointwise(program)
+
+    @staticmethod
+    def fitted(seed: ndarray, output: ndarray) -> tuple[ndarray, Any]:
+        if not any(seed.strides):  # That of a sum or a mean.
+            return np.array(seed.flat[0]), False
+        if seed.strides != output.strides and dense_layout(seed) != dense_layout(output):
+            seed, given = np.empty_like(output), seed
+            seed[...] = given
+        return seed, True
+
+    @staticmethod
+    def source_of(x: Symbol) -> Symbol:
+        while x.op in (IDENTITY, BROADCAST):
+            x = x.inputs[0]
+        return x
+
+
+class _Backward:
+    """The `shortcut` of one call's node."""
+
+    __slots__ = ("fused", "saved")
+
+    def __init__(self, fused: Fused, saved: list[ndarray]) -> None:
+        self.fused, self.saved = fused, saved
+
+    def gradients(self, node: Node, grad: Any, needed: Sequence[bool]) -> list[ndarray | None]:
+        fused, arrays, key = self.fused, list(node.values), list[Any](needed)
+        several = type(grad) is dict
+        seeds = grad if several else {fused.differentiable[0]: grad}
+        for position, seed in seeds.items():
+            seed, layout = fused.fitted(np.asarray(seed), node.output[position] if several else node.output)
+            arrays.append(seed)
+            key += position, layout, seed.dtype
+        arrays += self.saved
+        found = fused.backwards.get(tuple(key))
+        if found is None:
+            found = fused.backwards[tuple(key)] = fused.compile_backward(arrays, list(seeds), needed)
+        run, places = found
+        results = [*seeds.values(), *run(*arrays)]
+        return [None if place is None else results[place] for place in places]
+
+    @staticmethod
+    def add(a: ndarray, b: ndarray) -> ndarray:
+        if a.size < _LARGE_SUM or a.dtype != b.dtype or not (dense_layout(a) and a.strides == b.strides):
+            return a + b  # type: ignore[no-any-return]
+        return _adder(a.dtype)(a, b)[0]
+
+
+@functools.cache
+def _adder(dtype: DType) -> Run:
+    return compile_pointwise(trace_call("add", operator.add, [Blank((STRETCH,), dtype, "cpu")] * 2).program)

@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_de.arrays.gradients import gradient_cell
 from tinygrad_de.engine.modes import call_own_code, current_mode, using
 from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap, write
-from tinygrad_de.native import native
+from tinygrad_de.native.updates import Updater
 from tinygrad_de.optim.groups import Group, Retune, State, adapt, checked_number, checked_options, distinct_tensors
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Mapping[str, Any]]
@@ -150,29 +150,29 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"
 
 
-def _next_values(
-    update: Update, rate: Tensor, options: Any, names: Sequence[str], tensors: list[Tensor]
-) -> list[Tensor]:
-    """Each parameter's next state and value, from its value, gradient and state. Flat lists are quick to pass."""
+def _next_values(settings: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:
+    """The targets are each parameter's state followed by itself. The inputs are their gradients, then the rates."""
+    update, names, options = settings[0], settings[1], dict(settings[2:])
+    count = len(targets) // (len(names) + 1)
+    rate, *cycled = inputs[count:]
+    options.update(zip(["cycled"], cycled))
     results: list[Tensor] = []
-    for start in range(0, len(tensors), 2 + len(names)):
-        state = dict(zip(names, tensors[start + 2 : start + 2 + len(names)]))
-        value, changed = update(tensors[start], tensors[start + 1], rate, state, options)
+    for grad, start in zip(inputs, range(0, len(targets), len(names) + 1)):
+        state = dict(zip(names, targets[start : start + len(names)]))
+        value, changed = update(targets[start + len(names)], grad, rate, state, options)
         if len(following := state | changed) > len(state):
             raise KeyError(f"update: it returned the state {list(changed)}, but `layout` names only {list(names)}")
         results += *following.values(), value
     return results
 
 
-_next_values_natively = native(exact=True)(_next_values)
-
-
 def _update_group(update: Update, group: Group) -> None:
-    options = dict(group.options)
-    if group.cycled is not None:
-        options["cycled"] = group.cycled
-    followers = group.layout(group.options)[0]
-    call_own_code(_update_all, (update, group.retune, group.params, group.states, group.rate, options, followers), {})
+    rates = [group.rate] if group.cycled is None else [group.rate, group.cycled]
+    options, followers = dict(group.options), group.layout(group.options)[0]
+    # Only the built-in updates are known to give the same bits in native code, and to read no globals.
+    updater = group.updater if current_mode().plain and update.__module__ == "tinygrad_de.optim.first_order" else None
+    arguments = update, group.retune, group.params, group.states, rates, options, followers, updater
+    call_own_code(_update_all, arguments, {})
 
 
 def _update_all(
@@ -180,34 +180,34 @@ def _update_all(
     retune: Retune,
     params: list[Tensor],
     states: list[State],
-    rate: Tensor,
-    options: Mapping[str, Any],
+    rates: list[Tensor],
+    options: dict[str, Any],
     followers: list[str],
+    updater: Updater | None,
 ) -> None:
-    # Only the built-in updates are known to give the same bits in native code, and to read no globals.
-    built_in, active = update.__module__ == "tinygrad_de.optim.first_order", []
+    inputs, active, targets = [], [], list[Tensor]()
     for parameter, state in zip(params, states):
-        if (cell := gradient_cell(parameter)) is not None and (grad := read(cell)) is not None:
-            for name in followers:
+        if (cell := gradient_cell(parameter)) is None or (grad := read(cell)) is None:
+            continue
+        value = parameter._value
+        if type(value) is not np.ndarray or type(grad) is not np.ndarray:
+            updater = None
+        for name in followers:
+            kept = state[name]._value
+            if kept.dtype is not value.dtype or type(kept) is not np.ndarray or updater is None:
                 _follow(state[name], parameter)
-            active.append((parameter, wrap(grad), state))
+        inputs.append(grad)
+        active.append(state)
+        targets += state.values()
+        targets.append(parameter)
     if not active:
         return
-    if "cycled" in options:
-        adapt(retune, [state for _, _, state in active], options)
-    names = tuple(active[0][2])
-    tensors: list[Tensor] = []
-    targets: list[Tensor] = []
-    for parameter, grad, state in active:
-        entries = [state[name] for name in names]
-        tensors += parameter, grad, *entries
-        targets += *entries, parameter
-    results = (_next_values_natively if built_in else _next_values)(update, rate, options, names, tensors)
-    plain = built_in and current_mode().plain
-    for target, result in zip(targets, results):
-        if plain and target._origin is None and result._value.dtype is target._value.dtype:  # The quick way.
-            target._value = result._value
-        else:
+    inputs += map(read, rates)
+    if len(rates) > 1:
+        adapt(retune, active, options | {"cycled": rates[1]})
+    settings = update, tuple(active[0]), *options.items()
+    if updater is None or not updater(_next_values, settings, inputs, targets):
+        for target, result in zip(targets, _next_values(settings, list(map(wrap, inputs)), targets)):
             target.assign(result)
 
 

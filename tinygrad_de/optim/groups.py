@@ -12,6 +12,7 @@ from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import StandIn
+from tinygrad_de.native.updates import Updater
 
 State: TypeAlias = dict[str, Tensor]
 Layout: TypeAlias = Callable[[Mapping[str, Any]], tuple[list[str], list[str]]]
@@ -90,7 +91,7 @@ class Group:
         states: For each parameter its state by name.
     """
 
-    __slots__ = ("cycled", "initial_rate", "layout", "options", "params", "rate", "retune", "states")
+    __slots__ = ("cycled", "initial_rate", "layout", "options", "params", "rate", "retune", "states", "updater")
 
     def __init__(
         self, params: list[Tensor], lr: float, options: dict[str, Any], layout: Layout, retune: Retune
@@ -99,6 +100,7 @@ class Group:
         self.cycled: Tensor | None = None
         self.initial_rate: Tensor | None = None
         self.states: list[State] = [{} for _ in params]
+        self.updater = Updater()
         self.configure(options)
 
     def blank_state(self, parameter: Tensor, options: Mapping[str, Any]) -> State:

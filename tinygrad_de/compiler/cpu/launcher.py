@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ from tinygrad_de.ops.indexing import range_error
 from tinygrad_de.programs.program import Program
 
 _WORTH_THREADS = 150_000  # Cycles. A shorter program loses more by moving its data between cores than it gains.
+_CYCLES_PER_PART = 20_000
 _ALWAYS_THREADS = 4_000_000
 _CYCLES_TO_TUNE = 100_000_000  # Of general code, for each kernel: about thrice what LLVM would take.
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
@@ -48,18 +50,32 @@ class Launcher:
     """`call` and `error` are those of `Executable`. `call` keeps alive all that native code has addresses of.
 
     If its `family` comes in many sizes, it starts on general code. Tuned code takes over sooner if the calls are long.
+
+    Args:
+        paced: Find out from time to time whether threads pay. That needs calls that follow each other evenly.
+        stretched: The plan is elementwise work on vectors of one length, for `run_stretched`.
     """
 
-    def __init__(self, plan: Plan, target: Target, threads: int, family: Family | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        target: Target,
+        threads: int,
+        family: Family | None = None,
+        paced: bool = True,
+        stretched: bool = False,
+    ) -> None:
         cycles = plan.total(lambda kernel: estimate(kernel, target))
         self._target, self._threads = target, threads if cycles >= _WORTH_THREADS else 1
         kernels = [step.kernel for step in plan.all_steps() if isinstance(step, Launch)]
-        self._calls = calls_for(kernels, target, self._threads, general=family is not None and family.is_restless())
+        general = stretched or (family is not None and family.is_restless())
+        self._calls = calls_for(kernels, target, self._threads, general, only_general=stretched)
+        self._cycles_each = cycles / max(math.prod(kernel.sizes) for kernel in kernels) if stretched else 0
         with COMPILING:
             self._runtime = runtime()
-        general = sum(call.numbers is not None for call in self._calls.values())
-        self._family, self._runs = family if general else None, 0
-        self._runs_to_tune = general * _CYCLES_TO_TUNE / (cycles + 1)
+        untuned = sum(call.numbers is not None for call in self._calls.values())
+        self._family, self._runs = family if untuned else None, 0
+        self._runs_to_tune = untuned * _CYCLES_TO_TUNE / (cycles + 1)
         self._parts = max((call.parts for call in self._calls.values()), default=1)
         self._kept: list[Any] = []
         self._raised: list[BaseException] = []
@@ -70,7 +86,7 @@ class Launcher:
         self._steps, bases, self._starts = self._table(plan, bool(self._borrowed))
         header = [self._steps.ctypes.data, bases, len(plan.arguments) + bool(self._borrowed)]
         self._program = ctypes.c_void_p(self._words(header).ctypes.data)
-        self._pacer = Pacer(cycles < _ALWAYS_THREADS)
+        self._pacer = Pacer(paced and not stretched and cycles < _ALWAYS_THREADS)
 
     @property
     def call(self) -> Callable[[tuple[Any, ...]], int]:
@@ -98,6 +114,14 @@ class Launcher:
             (status,) = map(entry, (self._program,), ((*arrays, arena),))
             arenas.IDLE[key] = arena
         return status  # type: ignore[no-any-return]
+
+    def run_stretched(self, arrays: tuple[Any, ...], length: int) -> None:
+        """Run on vectors that are at most as long as those of the plan."""
+        self._parts = max(1, min(self._threads, int(length * self._cycles_each / _CYCLES_PER_PART)))
+        for words, start, kernel in self._launches:
+            if kernel.sizes:  # Its first number, the length, follows the operands.
+                words[start + 1], words[start + 3 + 2 * len(kernel.operands)] = self._parts, length
+        self.run(arrays)
 
     def _tune(self) -> None:
         calls = calls_for(self._calls, self._target, self._threads, general=False)
@@ -176,7 +200,7 @@ class Launcher:
             words += [function, parts, 3 + len(arguments), *arguments]
         table = self._words([*words, 0])
         for step, start in zip(plan.steps, starts):
-            if self._family and isinstance(step, Launch) and start is not None:
+            if (self._family or self._cycles_each) and isinstance(step, Launch) and start is not None:
                 self._launches.append((table, start, step.kernel))
         return table, self._words([arena.ctypes.data, *[0] * len(plan.arguments)]).ctypes.data, starts
 

@@ -4,10 +4,11 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from tinygrad_de.compiler.cpu.launcher import Launcher
+from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
 from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.target import host
 from tinygrad_de.compiler.cpu.tiers import join_family
@@ -15,11 +16,16 @@ from tinygrad_de.compiler.expressions import Buffer, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
 from tinygrad_de.compiler.memory import aligned_scratch
 from tinygrad_de.compiler.preparing import prepare
+from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.programs.program import Program
 
-_WORTH_ALIGNING = 4096
+Run: TypeAlias = Callable[..., list[np.ndarray]]
+
+STRETCH = 1 << 22
+"""The length of the vectors that a pointwise program is traced on, and the most that its code takes at once."""
+_WORTH_ALIGNING = 16384
 
 # glibc returns freed memory to the system, to fault it in again on the next step, until it has seen a block this large.
 np.empty(31 << 20, np.uint8)
@@ -31,17 +37,21 @@ def _view_of(x: np.ndarray) -> View:
 
 
 def compile_strided(
-    program: Program, examples: Sequence[np.ndarray], like: Mapping[int, np.ndarray]
-) -> Callable[..., list[np.ndarray]]:
-    """A function for arrays with the strides of `examples`. `like` maps outputs to arrays whose layout they take."""
+    program: Program, examples: Sequence[np.ndarray], like: Mapping[int, np.ndarray], in_place: Mapping[int, int]
+) -> Run:
+    """A function for arrays with the strides of `examples`. It returns the outputs that are not `in_place`.
+
+    `like` maps outputs to arrays whose layout they take.
+    """
     target, views = host(), list(map(_view_of, examples))
     orders = {output: order_of(model.shape, _view_of(model)) for output, model in like.items()}
     plan, results = lower_views(
-        prepare(program)[0], views, {}, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
+        prepare(program)[0], views, in_place, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
     )
-    launcher = Launcher(plan, target, get_num_threads(), join_family(program))
+    launcher = Launcher(plan, target, get_num_threads(), join_family(program), paced=False)
     call = launcher.call
-    makers = [_maker(x.shape, x.dtype, view) for x, view in zip(program.outputs, results)]
+    fresh = [x for position, x in enumerate(program.outputs) if position not in in_place]
+    makers = [_maker(x.shape, x.dtype, view.strides) for x, view in zip(fresh, results)]
     lock = threading.RLock()  # Loops and range checks keep their working state in the launcher.
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -54,8 +64,41 @@ def compile_strided(
     return run
 
 
-def _maker(shape: Shape, dtype: DType, view: View) -> Callable[[], np.ndarray]:
-    strides = tuple(stride * dtype.itemsize for stride in view.strides)
+def compile_pointwise(program: Program) -> Run:
+    """From elementwise work on vectors of length `STRETCH` and on scalars, a function for arrays of any shape.
+
+    Those arrays must have one shape and one layout, without gaps. The results get both.
+    """
+    target = host()
+    launcher = Launcher(plan_for(simplify(program)[0], {}, target), target, get_num_threads(), None, stretched=True)
+    first = next(position for position, x in enumerate(program.inputs) if x.shape)
+    dtypes = tuple([y.dtype for y in program.outputs])
+    lock = threading.RLock()
+
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        model = arrays[first]
+        outputs = [make() for make in _makers_like(model.shape, model.strides, model.itemsize, dtypes)]
+        with lock:
+            if model.size <= STRETCH:
+                launcher.run_stretched((*arrays, *outputs), model.size)
+                return outputs
+            for start in range(0, model.size, STRETCH):
+                parts = [x.ravel("K")[start:] if x.ndim else x for x in (*arrays, *outputs)]
+                launcher.run_stretched(tuple(parts), min(STRETCH, model.size - start))
+        return outputs
+
+    return run
+
+
+@functools.lru_cache(maxsize=256)
+def _makers_like(
+    shape: Shape, strides: Shape, itemsize: int, dtypes: tuple[DType, ...]
+) -> list[Callable[[], np.ndarray]]:
+    return [_maker(shape, dtype, tuple([stride // itemsize for stride in strides])) for dtype in dtypes]
+
+
+def _maker(shape: Shape, dtype: DType, steps: Shape) -> Callable[[], np.ndarray]:
+    strides = tuple([step * dtype.itemsize for step in steps])
     if math.prod(shape) < _WORTH_ALIGNING:
         return lambda: np.ndarray(shape, dtype, None, 0, strides)
     return functools.partial(aligned_scratch, shape, dtype, strides)

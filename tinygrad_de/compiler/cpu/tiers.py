@@ -55,8 +55,10 @@ class Call(NamedTuple):
     numbers: list[int] | None
 
 
-def calls_for(kernels: Iterable[Kernel], target: Target, threads: int, general: bool) -> dict[Kernel, Call]:
-    """Tuned code where it exists. What is missing is made, as `general` code or as tuned code."""
+def calls_for(
+    kernels: Iterable[Kernel], target: Target, threads: int, general: bool, only_general: bool = False
+) -> dict[Kernel, Call]:
+    """Tuned code where it exists, unless `only_general`. What is missing is made, `general` or tuned."""
     with COMPILING:
         codes: dict[Hashable, Code] = {}
         missing: dict[Hashable, tuple[Kernel, Schedule]] = {}
@@ -64,7 +66,7 @@ def calls_for(kernels: Iterable[Kernel], target: Target, threads: int, general: 
         for kernel in dict.fromkeys(kernels):
             key: Hashable = kernel, target, threads
             form, numbers = kernel, None
-            if general and find(key) is None:
+            if only_general or (general and find(key) is None):
                 plan = general_schedule(kernel, target)
                 form, numbers = _generalised(kernel, plan)
                 key = form, target, _what_rounding_depends_on(kernel, plan)

@@ -9,7 +9,6 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
-from tinygrad_de.native.rounding import by_rows
 from tinygrad_de.nn.functional.arguments import floats, one_of
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.reduction import MAX, SUM
@@ -21,7 +20,7 @@ __all__ = [
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """x if x > 0, else negative_slope x."""
     (x,) = floats(x)
@@ -41,7 +40,7 @@ def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha (exp(x) - 1)."""
     (x,) = floats(x)
@@ -49,7 +48,7 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha (exp(x / alpha) - 1)."""
     if alpha == 0:
@@ -59,37 +58,29 @@ def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def selu(x: TensorLike) -> Tensor:
     """`elu`, with the constants that keep mean 0 and variance 1 from layer to layer."""
     return elu(x, 1.6732632423543772) * 1.0507009873554805
 
 
-@native(MANY_OPS)
-def _gelu(x: Tensor, approximate: str) -> Tensor:
+@composite
+@native(MANY_OPS, pointwise=True)
+def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
+    """x Φ(x), where Φ is the normal distribution function or, with `approximate="tanh"`, its usual approximation."""
+    one_of("gelu", "approximate", approximate, ("none", "tanh"))
+    (x,) = floats(x)
     if approximate == "tanh":
         return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     return x / 2 * (1 + erf(x * math.sqrt(0.5)))
 
 
 @composite
-def gelu(x: TensorLike, approximate: str = "none") -> Tensor:
-    """x Φ(x), where Φ is the normal distribution function or, with `approximate="tanh"`, its usual approximation."""
-    one_of("gelu", "approximate", approximate, ("none", "tanh"))
-    (x,) = floats(x)
-    return by_rows(_gelu, MANY_OPS, x, x.shape[-1:], approximate)
-
-
-@native(MANY_PASSES)
-def _silu(x: Tensor) -> Tensor:
-    return x * sigmoid(x)
-
-
-@composite
+@native(MANY_PASSES, pointwise=True)
 def silu(x: TensorLike) -> Tensor:
     """x sigmoid(x)."""
     (x,) = floats(x)
-    return by_rows(_silu, MANY_PASSES, x, x.shape[-1:])
+    return x * sigmoid(x)
 
 
 def softplus_pair(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,7 +91,7 @@ def softplus_pair(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def softplus(x: TensorLike, beta: float = 1, threshold: float | None = None) -> Tensor:
     """log(1 + exp(beta x)) / beta. It never overflows, so it is cut over to x only if you give a `threshold`.
 
@@ -113,14 +104,14 @@ def softplus(x: TensorLike, beta: float = 1, threshold: float | None = None) -> 
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def logsigmoid(x: TensorLike) -> Tensor:
     """log(sigmoid(x)), without overflow."""
     return -softplus_pair(*floats(x))[1]
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def mish(x: TensorLike) -> Tensor:
     """x tanh(softplus(x))."""
     (x,) = floats(x)
@@ -128,7 +119,7 @@ def mish(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def softsign(x: TensorLike) -> Tensor:
     """x / (1 + |x|)."""
     (x,) = floats(x)
@@ -136,7 +127,7 @@ def softsign(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def hardtanh(x: TensorLike, min_val: float = -1, max_val: float = 1) -> Tensor:
     """x held between two bounds, with gradient 0 at them."""
     if min_val > max_val:
@@ -152,14 +143,14 @@ def relu6(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def hardsigmoid(x: TensorLike) -> Tensor:
     """relu6(x + 3) / 6."""
     return (hardtanh(x, -3, 3) + 3) / 6
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def hardswish(x: TensorLike) -> Tensor:
     """x hardsigmoid(x)."""
     (x,) = floats(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from tinygrad_de.arrays.arguments import as_count, fits, replaced
@@ -10,9 +11,9 @@ from tinygrad_de.arrays.reductions import mean
 from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
-from tinygrad_de.engine.shortcuts import binary
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_OPS, MANY_PASSES, MANY_STEPS, native
+from tinygrad_de.native.primitives import apply_to_any
 from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn.functional.activations import softplus_pair
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of
@@ -28,7 +29,8 @@ __all__ = [
 
 REDUCTIONS = ("mean", "sum", "none")
 
-_times = binary(CHAIN)  # A product in which 0 x inf is 0: an outcome of probability 0 costs nothing.
+# A product in which 0 x inf is 0: an outcome of probability 0 costs nothing.
+_times = functools.partial(apply_to_any, CHAIN)
 
 
 def _total(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ __all__ = ["hardshrink", "softshrink", "tanhshrink", "threshold"]
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def threshold(x: TensorLike, threshold: float, value: float) -> Tensor:
     """x if x > threshold, else `value`."""
     (x,) = floats(x)
@@ -18,7 +18,7 @@ def threshold(x: TensorLike, threshold: float, value: float) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def hardshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
     """x if |x| > lambd, else 0."""
     (x,) = floats(x)
@@ -26,7 +26,7 @@ def hardshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def softshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
     """x moved towards 0 by lambd, and no further: the proximal step of the L1 norm.
 
@@ -40,7 +40,7 @@ def softshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def tanhshrink(x: TensorLike) -> Tensor:
     """x - tanh(x)."""
     (x,) = floats(x)
