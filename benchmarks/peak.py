@@ -8,8 +8,8 @@ import numpy as np
 
 import tinygrad_de as td
 from tinygrad_de.compiler.cpu.builder import Builder
-from tinygrad_de.compiler.cpu.target import host, load
 from tinygrad_de.engine.dtypes import FLOAT32, INT64
+from tinygrad_de.machine.target import host, load
 
 ROUNDS = 20_000_000
 

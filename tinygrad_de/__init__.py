@@ -22,13 +22,13 @@ from tinygrad_de.arrays.shaping import *  # noqa: F403
 from tinygrad_de.arrays.sorting import *  # noqa: F403
 from tinygrad_de.arrays.spellings import add_hints as _add_hints
 from tinygrad_de.arrays.transcendental import *  # noqa: F403
-from tinygrad_de.compiler.threads import get_num_threads as get_num_threads
-from tinygrad_de.compiler.threads import set_num_threads as set_num_threads
 from tinygrad_de.engine.modes import enable_grad as enable_grad
 from tinygrad_de.engine.modes import no_grad as no_grad
 from tinygrad_de.engine.tensor import Tensor as Tensor
 from tinygrad_de.engine.tracing import TraceError as TraceError
 from tinygrad_de.jitting import jit as jit
+from tinygrad_de.machine.threads import get_num_threads as get_num_threads
+from tinygrad_de.machine.threads import set_num_threads as set_num_threads
 from tinygrad_de.transforms import *  # noqa: F403
 
 __version__ = "0.1.0"

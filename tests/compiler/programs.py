@@ -5,10 +5,10 @@ import numpy as np
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
-from tinygrad_de.compiler.cpu.target import host
 from tinygrad_de.compiler.cpu.tiers import Family
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.engine.tensor import read
+from tinygrad_de.machine.target import host
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import tracing
 

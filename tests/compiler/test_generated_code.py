@@ -6,9 +6,9 @@ import tinygrad_de.nn.functional as F
 from tests.compiler.programs import assert_matches_eager, plan_of, random_network, run_natively
 from tinygrad_de.compiler.cpu.machine_code import source_of
 from tinygrad_de.compiler.cpu.schedule import schedule
-from tinygrad_de.compiler.cpu.target import Target, host, parse
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.machine.target import Target, host, parse
 from tinygrad_de.ops import PRIMITIVES, elementwise
 
 SPECIAL = [

@@ -67,7 +67,7 @@ def test_a_new_shape_needs_no_plan(monkeypatch):
 def test_every_element_is_computed_whatever_the_length_and_the_threads(size, monkeypatch):
     data = np.arange(size, dtype="float32")
     for threads in (1, 3):
-        monkeypatch.setattr("tinygrad_de.compiler.threads._count", threads)
+        monkeypatch.setattr("tinygrad_de.machine.threads._count", threads)
         np.testing.assert_array_equal((td.Tensor(data) * 3).numpy(), data * 3)
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tinygrad_de.compiler import threads
+from tinygrad_de.machine import threads
 
 GROUPS = "sys/fs/cgroup"
 

@@ -14,6 +14,7 @@ PACKAGE = Path(td.__file__).parent
 # A part may import itself, and any part in its own row or an earlier one.
 LAYERS = [
     {"backends", "cpython"},
+    {"machine"},
     {"ops"},
     {"engine"},
     {"writes"},

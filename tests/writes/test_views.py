@@ -176,8 +176,9 @@ def test_a_write_costs_its_own_size(way, run):
 
 @pytest.mark.parametrize("way", ROW_WRITES)
 def test_compiled_code_touches_only_the_row(way):
-    from tinygrad_de.compiler.cpu import launcher, target
+    from tinygrad_de.compiler.cpu import launcher
     from tinygrad_de.compiler.simplify import simplify
+    from tinygrad_de.machine import target
 
     program, in_place = td.jit(ROW_WRITES[way]).program(td.zeros((100_000, 17)), td.Tensor(1), td.ones(17))
     plan = launcher.plan_for(simplify(program)[0], in_place, target.host())

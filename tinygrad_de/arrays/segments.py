@@ -8,11 +8,11 @@ from tinygrad_de.arrays.creation import ones_like
 from tinygrad_de.arrays.elementwise import exp, maximum, where
 from tinygrad_de.arrays.indexing import checked_index
 from tinygrad_de.arrays.shaping import with_shape
-from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite, current_mode, user_site
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.engine.tracing import TraceError
+from tinygrad_de.native.primitives import apply_indexing
 from tinygrad_de.ops.indexing import GATHER, SCATTER
 
 __all__ = ["bincount", "segment_max", "segment_mean", "segment_softmax"]
@@ -27,7 +27,7 @@ def _ids(operation: str, data: Tensor, segment_ids: TensorLike, num_segments: in
 
 
 def _totals(data: Tensor, ids: Tensor, size: int) -> Tensor:
-    return apply(SCATTER, data, ids, size=size, combine="add")
+    return apply_indexing(SCATTER, data, ids, size=size, combine="add")
 
 
 @composite
@@ -42,10 +42,10 @@ def segment_max(data: TensorLike, segment_ids: TensorLike, num_segments: int) ->
     data = as_tensor(data)
     ids, size = _ids("segment_max", data, segment_ids, num_segments)
     if data.dtype.kind == "f":
-        return apply(SCATTER, data, ids, size=size, combine="maximum")
+        return apply_indexing(SCATTER, data, ids, size=size, combine="maximum")
     # An integer maximum starts from 0, so the values are counted from their dtype's lowest. The sums wrap around.
     offset = 1 << (8 * data.dtype.itemsize - 1) if data.dtype.kind == "i" else 0
-    largest = apply(SCATTER, astype(data, "uint64") + offset, ids, size=size, combine="maximum")
+    largest = apply_indexing(SCATTER, astype(data, "uint64") + offset, ids, size=size, combine="maximum")
     return astype(largest - offset, data.dtype)
 
 
@@ -71,10 +71,10 @@ def segment_softmax(data: TensorLike, segment_ids: TensorLike, num_segments: int
     """
     data = as_float(data)
     ids, size = _ids("segment_softmax", data, segment_ids, num_segments)
-    largest = apply(SCATTER, detach(data), ids, size=size, combine="maximum")
+    largest = apply_indexing(SCATTER, detach(data), ids, size=size, combine="maximum")
     empty = largest == -math.inf
-    exponentials = exp(data - apply(GATHER, where(empty, 0, largest), ids))
-    return exponentials / apply(GATHER, where(empty, 1, _totals(exponentials, ids, size)), ids)
+    exponentials = exp(data - apply_indexing(GATHER, where(empty, 0, largest), ids))
+    return exponentials / apply_indexing(GATHER, where(empty, 1, _totals(exponentials, ids, size)), ids)
 
 
 @composite

@@ -10,8 +10,8 @@ from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.compiler.simplify import simplify
-from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.engine.tracing import Symbol
+from tinygrad_de.machine.threads import get_num_threads
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.programs.program import Program
 
@@ -67,7 +67,8 @@ def compile_program(program: Program, in_place: Mapping[int, int]) -> Executable
 
         staged = Staged(simplify(program)[0], in_place)
         return Executable(staged.call, staged.error)
-    from tinygrad_de.compiler.cpu import launcher, target, tiers
+    from tinygrad_de.compiler.cpu import launcher, tiers
+    from tinygrad_de.machine import target
 
     host = target.host()
     plan = launcher.plan_for(prepare(program)[0], in_place, host)
@@ -83,7 +84,8 @@ def fused_groups(program: Program, in_place: Mapping[int, int]) -> list[list[Sym
 
         kernels = [group for stage in stages_of(simplified) for group in stage.groups()]
     else:
-        from tinygrad_de.compiler.cpu import launcher, target
+        from tinygrad_de.compiler.cpu import launcher
+        from tinygrad_de.machine import target
 
         steps = launcher.plan_for(simplified, in_place, target.host()).steps
         kernels = [step.origins if isinstance(step, Launch) else [step.step] for step in steps]

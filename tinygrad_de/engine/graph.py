@@ -61,7 +61,7 @@ class Node:
     def release(self) -> None:
         """Free the memory that only the backward pass needed. Structure and tiny values stay, for drawings."""
         self.released, self.shortcut = True, None
-        if self.op.family != "elementwise" or self.output.size > _KEPT_SIZE:
+        if self.op.family != "elementwise" or type(self.output) is Spec or self.output.size > _KEPT_SIZE:
             self.drop_values()
 
     def drop_values(self) -> None:

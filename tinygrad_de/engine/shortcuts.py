@@ -27,6 +27,7 @@ from tinygrad_de.ops.movement import LARGE, PICK, SLICE, TRANSFER, UPDATE, slice
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _NUMBERS, _FLOATS = (float, int), (FLOAT32, FLOAT64)
 _LARGEST_NUMBER = 1e38  # Beyond this, making a float32 of a number could warn of overflow.
+_LONG_DOT = 10_000
 _new = object.__new__
 
 
@@ -175,10 +176,13 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
             else:
                 totals[parent] = piece
                 heappush(queue, (-parent.order, parent))
+                if op is SLICE:
+                    owned.add(parent)
     for grad in found.values():
         flat = grad.ravel("K")
-        squares = flat.dot(flat)
-        if squares != squares:
+        # A dot product is quickest, but a long one of float64 wakes OpenBLAS's threads.
+        probe = flat.dot(flat) if flat.size < _LONG_DOT or flat.dtype is FLOAT32 else flat.max()
+        if probe != probe:
             return None
     return swept
 

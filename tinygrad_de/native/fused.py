@@ -11,12 +11,12 @@ import numpy as np
 from numpy import ndarray
 
 from tinygrad_de.compiler.cpu.strided import STRETCH, Run, compile_pointwise, compile_strided
-from tinygrad_de.compiler.cpu.target import refusal
 from tinygrad_de.engine.dispatch import pick
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import Constant, Symbol, TraceError
+from tinygrad_de.machine.target import refusal
 from tinygrad_de.native.layouts import dense_layout
 from tinygrad_de.ops import DType, Primitive
 from tinygrad_de.ops.elementwise import IDENTITY

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from tinygrad_de.engine.dispatch import apply, suited
@@ -11,9 +12,11 @@ from tinygrad_de.native.choice import MANY_PASSES, native
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.elementwise import TRANSCENDENTAL
+from tinygrad_de.ops.indexing import SCATTER
 
 ONE_PASS = 1 << 17
 """From this many elements on, a second core repays the call of native code for one cheap pass."""
+_MANY_ROWS = 1 << 16  # In elements. NumPy would take as long to scatter them as it takes to plan.
 
 
 def native_size(op: Primitive) -> int:
@@ -33,4 +36,13 @@ def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
     return apply_pointwise(op, *suited(op, operands))
 
 
-_pointwise = native(pointwise=True)(apply)
+def apply_indexing(op: Primitive, x: Tensor, index: Tensor, **attributes: Any) -> Tensor:
+    """`apply`, for a gather or a scatter. A gather of a small part is not native: its gradient may be added in place."""
+    if current_mode().plain:
+        moved = x.size if op is SCATTER else index.size * math.prod(x.shape[1:])
+        if moved >= max(_MANY_ROWS, x.size // 4):
+            return _planned(op, x, index, **attributes)
+    return apply(op, x, index, **attributes)
+
+
+_pointwise, _planned = native(pointwise=True)(apply), native()(apply)

@@ -6,7 +6,7 @@ A label is in at least two of them, at most once in each, and has one size. Labe
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +16,8 @@ from tinygrad_de.ops.primitive import Shape, Spec, define
 from tinygrad_de.ops.reduction import LONG
 
 Labels: TypeAlias = tuple[Shape, Shape, Shape]
+_ONE_THREAD = 1 << 18
+"""Up to so many multiply-adds, OpenBLAS leaves its threads asleep."""
 
 
 def _infer(a: Spec, b: Spec, labels: Labels) -> Spec:
@@ -85,6 +87,13 @@ def _product_in_parts(a: Array, b: Array) -> Array:
     return ((left @ right).sum(-3, np.float64) + a[..., end:] @ b[..., end:, :]).astype(a.dtype)
 
 
+@functools.cache
+def _large_product() -> Callable[[Array, Array], Array]:
+    from tinygrad_de.machine.products import product
+
+    return product
+
+
 def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
     swap, terms, left_axes, left_shape, right_axes, right_shape, shape, axes = _as_product(
         labels, a.shape, b.shape, a.strides, b.strides
@@ -99,6 +108,8 @@ def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
         product = a * b
     elif terms > 2 * LONG and a.dtype == np.float32:
         product = _product_in_parts(a, b)
+    elif xp is np and a.size * b.shape[-1] > _ONE_THREAD and a.dtype.kind == "f" and a.shape[-2] > 1 < b.shape[-1]:
+        product = _large_product()(a, b) if terms > 1 else a * b
     else:
         product = a.dot(b) if a.ndim == 2 else a @ b
     product = product if shape is None else product.reshape(shape)

@@ -35,6 +35,8 @@ def _comparison(name: str) -> Primitive:
 
 def _chain(xp: Any, grad: Array, slope: Array) -> Array:
     product = grad * slope
+    if xp is np and not np.isnan(product.max(initial=0)):
+        return product
     return xp.where((grad == 0) | (slope == 0), product.dtype.type(0), product)
 
 

@@ -1,5 +1,6 @@
 """Linear primitives that only move elements. Each one's derivative is its adjoint, which is also here."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -42,6 +43,7 @@ def _broadcast(xp: Any, x: Array, shape: Shape) -> Array:
 BROADCAST = define("broadcast", "movement", _broadcast, _to_shape, lambda m, g, y, x, shape: g)
 
 
+@functools.lru_cache(maxsize=1024)
 def slice_key(starts: Shape, steps: Shape, counts: Shape) -> tuple[slice, ...]:
     key = []
     for start, step, count in zip(starts, steps, counts):
@@ -66,7 +68,7 @@ def zeros_like(m: Any, g: Array, shape: Shape) -> Array:
 
 
 def _embed(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
-    result = xp.zeros_like(x, shape=shape)
+    result = xp.zeros(shape, x.dtype) if x.flags.c_contiguous else xp.zeros_like(x, shape=shape)
     result[slice_key(starts, steps, x.shape)] = x
     return result
 

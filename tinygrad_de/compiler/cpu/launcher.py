@@ -15,9 +15,7 @@ from tinygrad_de.backends import get_backend
 from tinygrad_de.compiler.cpu import arenas
 from tinygrad_de.compiler.cpu.machine_code import COMPILING
 from tinygrad_de.compiler.cpu.pacing import Pacer
-from tinygrad_de.compiler.cpu.runtime import runtime
 from tinygrad_de.compiler.cpu.schedule import estimate
-from tinygrad_de.compiler.cpu.target import Target
 from tinygrad_de.compiler.cpu.tiers import Family, calls_for
 from tinygrad_de.compiler.expressions import Buffer, View
 from tinygrad_de.compiler.lowering import lower
@@ -25,6 +23,8 @@ from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import HostCall, Kernel, Launch, Loop, Plan
 from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.engine.modes import using
+from tinygrad_de.machine.runtime import Address, runtime
+from tinygrad_de.machine.target import Target
 from tinygrad_de.ops import PRIMITIVES, DType, Shape
 from tinygrad_de.ops.indexing import range_error
 from tinygrad_de.programs.program import Program
@@ -38,12 +38,6 @@ _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, c
 
 def plan_for(program: Program, in_place: Mapping[int, int], target: Target) -> Plan:
     return lower(program, in_place, target.vector_bytes, lambda kernel: estimate(kernel, target))
-
-
-class _Address(int):
-    """Of a program. It keeps alive the `memory` that the program refers to."""
-
-    memory: Any
 
 
 class Launcher:
@@ -92,7 +86,7 @@ class Launcher:
     def call(self) -> Callable[[tuple[Any, ...]], int]:
         if self._parts > 1 or self._borrowed or self._family:
             return functools.partial(Launcher.run, self)
-        address = _Address(self._program.value or 0)
+        address = Address(self._program.value or 0)
         address.memory = self._calls, self._kept
         return self._runtime.bound_entry(address)  # type: ignore[no-any-return]
 

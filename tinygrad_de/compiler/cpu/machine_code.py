@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from tinygrad_de.compiler.cpu.emitter import emit
 from tinygrad_de.compiler.cpu.schedule import Schedule
-from tinygrad_de.compiler.cpu.target import Target, load
 from tinygrad_de.compiler.plan import Kernel
+from tinygrad_de.machine.target import Target, load
 
 Key = TypeVar("Key", bound=Hashable)
 

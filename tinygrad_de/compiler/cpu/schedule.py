@@ -5,10 +5,10 @@ import itertools
 import math
 from typing import NamedTuple
 
-from tinygrad_de.compiler.cpu.target import Target
 from tinygrad_de.compiler.cpu.tiles import TileAxis, best_tile, clashes
 from tinygrad_de.compiler.expressions import cost_of, extent
 from tinygrad_de.compiler.plan import Kernel
+from tinygrad_de.machine.target import Target
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import TRANSCENDENTAL
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
 from tinygrad_de.compiler.cpu.schedule import estimate
-from tinygrad_de.compiler.cpu.target import host
 from tinygrad_de.compiler.cpu.tiers import join_family
 from tinygrad_de.compiler.expressions import Buffer, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
 from tinygrad_de.compiler.memory import aligned_scratch
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.compiler.simplify import simplify
-from tinygrad_de.compiler.threads import get_num_threads
+from tinygrad_de.machine.target import host
+from tinygrad_de.machine.threads import get_num_threads
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.programs.program import Program
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from tinygrad_de.compiler.cpu.machine_code import COMPILING, Code, compile_kernels, find
 from tinygrad_de.compiler.cpu.schedule import Schedule, general_schedule, schedule, useful_threads
-from tinygrad_de.compiler.cpu.target import Target
 from tinygrad_de.compiler.plan import Given, Kernel
 from tinygrad_de.engine.dtypes import INT64
+from tinygrad_de.machine.target import Target
 from tinygrad_de.programs.program import Program
 
 _TUNED_AT_ONCE, _MOST_PATIENCE = 4, 500

@@ -10,12 +10,12 @@ import numpy as np
 
 from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
 from tinygrad_de.compiler.cpu.schedule import traffic
-from tinygrad_de.compiler.cpu.target import host
 from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import Kernel, Launch, Loop, Step
 from tinygrad_de.compiler.preparing import prepare
-from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.engine.tracing import Symbol
+from tinygrad_de.machine.target import host
+from tinygrad_de.machine.threads import get_num_threads
 from tinygrad_de.programs.program import Program
 
 _MOST_RUNS, _ENOUGH_SECONDS = 50, 0.5

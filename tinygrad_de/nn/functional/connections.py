@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.joining import tile
 from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.engine.in_place import add_onto_product
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
@@ -71,7 +72,7 @@ def _dense(name: str, x: Any, weight: Any, bias: Any, transposed: bool) -> Tenso
     bias = None if bias is None else as_tensor(bias)
     labels = _dense_labels(name, x._value.shape, weight._value.shape, None if bias is None else bias.shape, transposed)
     y = apply(CONTRACT, x, weight, labels=labels)
-    return y if bias is None else y + bias
+    return y if bias is None else add_onto_product(y, bias)
 
 
 @composite

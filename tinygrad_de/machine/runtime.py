@@ -9,10 +9,11 @@ import ctypes
 import functools
 import os
 import threading
+from typing import Any
 
-from tinygrad_de.compiler.cpu.target import YIELD, host, load
-from tinygrad_de.compiler.threads import get_num_threads
 from tinygrad_de.cpython import built_in_functions, native_layout
+from tinygrad_de.machine.target import YIELD, host, load
+from tinygrad_de.machine.threads import get_num_threads
 
 _IDLE_SPINS = 20_000  # Some hundreds of microseconds: enough for the Python between two steps.
 
@@ -258,6 +259,12 @@ define i64 @enter_threaded(ptr %program, ptr %tuple) {{
 """
 
 
+class Address(int):
+    """Of a program. It keeps alive the `memory` that the program refers to."""
+
+    memory: Any
+
+
 class Runtime:
     def __init__(self) -> None:
         source = _SOURCE.format(
@@ -273,6 +280,7 @@ class Runtime:
         self.enter = entry(address("enter"))
         self.bound_entry = built_in_functions(address("enter_from_python"))
         self.entries = entry(address("enter_alone")), entry(address("enter_threaded"))
+        self.threaded: int = address("enter_threaded")
         self.loop: int = address("loop")
         self._serve = ctypes.CFUNCTYPE(None)(address("serve"))
         names = ("owner", "running", "unclaimed")

@@ -1,0 +1,62 @@
+"""Large products go to OpenBLAS in blocks, on our own threads."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import tinygrad_de as td
+from tinygrad_de.engine.tensor import wrap
+from tinygrad_de.machine import openblas, threads
+
+LAYOUTS = [lambda x: x, lambda x: x.mT.copy().mT, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[..., ::-1, :]]
+SIZES = [((301, 257), (257, 190)), ((17, 5000), (5000, 40)), ((2, 700), (700, 2001)), ((6, 90, 70), (6, 70, 130))]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("left", "right"), SIZES)
+def test_every_layout_gives_the_product_and_threads_change_no_bit(left, right, dtype, monkeypatch):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=left).astype(dtype), random.normal(size=right).astype(dtype)
+    for first, second in [(x, y) for x in LAYOUTS for y in LAYOUTS]:
+        results = []
+        for count in (1, 2, 7):
+            monkeypatch.setattr(threads, "_count", count)
+            results.append((wrap(first(a)) @ wrap(second(b))).numpy())
+        wanted = first(a).astype("float64") @ second(b)
+        np.testing.assert_allclose(results[0], wanted, atol=2000 * np.finfo(dtype).eps)
+        assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def test_a_repeated_matrix_and_nan_are_multiplied_as_numpy_does():
+    a, b = td.broadcast_to(td.ones((100, 100)), (5, 100, 100)), td.zeros((5, 100, 100))
+    b[3, 7, 9] = np.nan
+    np.testing.assert_array_equal((a @ b).numpy(), a.numpy() @ b.numpy())
+
+
+def test_numpy_has_its_threads_back_afterwards():
+    get_threads, set_threads = map(openblas.routine, ("openblas_get_num_threads", "openblas_set_num_threads"))
+    if get_threads is None:
+        pytest.skip("this NumPy has another BLAS")
+    usual, x = get_threads(), td.ones((200, 200))
+    set_threads(3)
+    try:
+        workers = [threading.Thread(target=lambda: [x @ x for _ in range(50)]) for _ in range(3)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        assert get_threads() == 3
+    finally:
+        set_threads(usual)
+
+
+def test_a_large_layer_has_the_derivatives_of_a_product_and_a_sum():
+    arrays = [np.random.default_rng(0).normal(size=shape) for shape in [(3, 90, 40), (70, 40), (70,)]]
+
+    def derivatives(layer):
+        first = td.grad(lambda *xs: td.sin(layer(*xs)).sum(), (0, 1, 2))
+        return *first(*arrays), *td.grad(lambda *xs: sum((g * g).sum() for g in first(*xs)), (0, 1, 2))(*arrays)
+
+    for found, wanted in zip(derivatives(td.nn.functional.linear), derivatives(lambda x, w, b: x @ w.T + b)):
+        np.testing.assert_allclose(found.numpy(), wanted.numpy(), rtol=1e-9, atol=1e-9)

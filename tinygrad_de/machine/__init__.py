@@ -1,0 +1,1 @@
+"""The processor as native code sees it: LLVM, the threads, and the BLAS that runs on them."""

@@ -1,0 +1,177 @@
+"""Matrix products by the OpenBLAS inside NumPy's wheels, on our own threads.
+
+OpenBLAS's threads spin for a tenth of a second after each product. Beside ours they would outnumber the cores, and each
+pool would wait for threads that the other has displaced. So OpenBLAS is held to one thread while a product is in
+progress, and our threads share out blocks of the result. OpenBLAS adds in another order at a block's edges, so the
+blocks depend on the shapes and the machine alone, and not on how many threads are allowed.
+"""
+
+import ctypes
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tinygrad_de.cpython import built_in_functions, native_layout
+from tinygrad_de.machine.openblas import AS_IT_IS, ROW_MAJOR, TRANSPOSED, routine
+from tinygrad_de.machine.runtime import Address, runtime
+from tinygrad_de.machine.target import host, load, refusal
+
+Sizes: TypeAlias = tuple[int, ...]
+
+_WORK_PER_PART = 1 << 19  # Multiply-adds.
+_RESULTS_PER_PART = 128 * 128  # A smaller block spends much of its time on copying operands.
+_MOST_PARTS = min(os.cpu_count() or 1, 64)  # The wheels' OpenBLAS has working memory for 64 callers at once.
+_GRAIN = 16  # A block's sides are multiples of this, to fill OpenBLAS's tiles.
+
+# A part's arguments: [whether a is transposed, whether b is, rows, columns, terms, repeats], and for each of a, b and
+# the result [its offset in bytes, its row stride in elements, the bytes from one repeat to the next].
+_PART = """
+define i64 @{name}(ptr %bases, ptr %all, i64 %part) {{
+entry:
+  %own = getelementptr [15 x i64], ptr %all, i64 %part
+{words}
+  %a.flag = trunc i64 %w0 to i32
+  %b.flag = trunc i64 %w1 to i32
+  %pointers = load [4 x ptr], ptr %bases
+{firsts}
+  br label %repeat
+repeat:
+  %done = phi i64 [0, %entry], [%next, %repeat]
+{matrices}
+  call void inttoptr (i64 {gemm} to ptr)(i32 {ROW_MAJOR}, i32 %a.flag, i32 %b.flag, i64 %w2, i64 %w3, i64 %w4,
+    {name} 1.0, ptr %m1, i64 %w7, ptr %m2, i64 %w10, {name} 0.0, ptr %m3, i64 %w13)
+  %next = add i64 %done, 1
+  %more = icmp slt i64 %next, %w5
+  br i1 %more, label %repeat, label %return
+return:
+  ret i64 0
+}}
+"""
+# A built-in function of Python. The interpreter's lock guards the two globals, and no Ctrl-C can come in between.
+_ENTRY = """
+@callers = internal global i64 0
+@usual = internal global i32 1
+
+define ptr @multiply(ptr %self, ptr %tuple) {{
+entry:
+  %program = call ptr inttoptr (i64 {PyLong_AsVoidPtr} to ptr)(ptr %self)
+  %before = atomicrmw add ptr @callers, i64 1 monotonic
+  %first = icmp eq i64 %before, 0
+  br i1 %first, label %hold, label %run
+hold:
+  %threads = call i32 inttoptr (i64 {get_threads} to ptr)()
+  store i32 %threads, ptr @usual
+  call void inttoptr (i64 {set_threads} to ptr)(i32 1)
+  br label %run
+run:
+  %thread = call ptr inttoptr (i64 {PyEval_SaveThread} to ptr)()
+  call i64 inttoptr (i64 {enter} to ptr)(ptr %program, ptr %tuple)
+  call void inttoptr (i64 {PyEval_RestoreThread} to ptr)(ptr %thread)
+  %during = atomicrmw sub ptr @callers, i64 1 monotonic
+  %last = icmp eq i64 %during, 1
+  br i1 %last, label %release, label %return
+release:
+  %usual = load i32, ptr @usual
+  call void inttoptr (i64 {set_threads} to ptr)(i32 %usual)
+  br label %return
+return:
+  %result = call ptr inttoptr (i64 {PyLong_FromLongLong} to ptr)(i64 0)
+  ret ptr %result
+}}
+"""
+
+
+def _part_source(name: str, gemm: int) -> str:
+    words = [f"%at{i} = getelementptr i64, ptr %own, i64 {i}\n%w{i} = load i64, ptr %at{i}" for i in range(15)]
+    firsts, matrices = [], []
+    for slot in (1, 2, 3):
+        firsts.append(f"%base{slot} = extractvalue [4 x ptr] %pointers, {slot}")
+        firsts.append(f"%first{slot} = getelementptr i8, ptr %base{slot}, i64 %w{3 + 3 * slot}")
+        matrices.append(f"%moved{slot} = mul i64 %done, %w{5 + 3 * slot}")
+        matrices.append(f"%m{slot} = getelementptr i8, ptr %first{slot}, i64 %moved{slot}")
+    lines = {"words": "\n".join(words), "firsts": "\n".join(firsts), "matrices": "\n".join(matrices)}
+    return _PART.format(name=name, gemm=gemm, ROW_MAJOR=ROW_MAJOR, **lines)
+
+
+@functools.cache
+def _code() -> tuple[Callable[[Any], Any], dict[int, int]] | None:
+    """The maker of entry functions, and by item size the address of a part's code. None with any other BLAS."""
+    found = list(map(routine, ("cblas_sgemm", "cblas_dgemm", "openblas_get_num_threads", "openblas_set_num_threads")))
+    if None in found or refusal():
+        return None
+    single, double, get_threads, set_threads = (ctypes.cast(x, ctypes.c_void_p).value or 0 for x in found)
+    entry = _ENTRY.format(get_threads=get_threads, set_threads=set_threads, enter=runtime().threaded, **native_layout())
+    engine, _ = load(_part_source("float", single) + _part_source("double", double) + entry, host())
+    entry_address, *addresses = map(engine.get_function_address, ("multiply", "float", "double"))
+    engine.detach()
+    return built_in_functions(entry_address), dict(zip((4, 8), addresses))
+
+
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a @ b, for two matrices of floats or two equally long stacks of them. No side may have length 1."""
+    run = _plan(a.shape, b.shape, a.strides, b.strides, a.itemsize)
+    return run(a, b)
+
+
+def _orientation(shape: Sizes, strides: Sizes, itemsize: int) -> tuple[int, int] | None:
+    """How BLAS reads a matrix: its flag and its row stride. None if it cannot."""
+    for flag, along, across in ((AS_IT_IS, -1, -2), (TRANSPOSED, -2, -1)):
+        if strides[along] == itemsize and strides[across] >= shape[along] * itemsize:
+            return flag, strides[across] // itemsize
+    return None
+
+
+def _cuts(length: int, count: int, grain: int) -> list[range]:
+    ends = [round(length * part / count / grain) * grain for part in range(count)]
+    return [range(start, end) for start, end in itertools.pairwise([*ends, length])]
+
+
+def _blocks(repeats: int, rows: int, columns: int, parts: int) -> list[tuple[range, ...]]:
+    """At most `parts` blocks, as many as possible. Each copies the operands that it reads, so square ones are best."""
+    layers = parts if repeats >= 4 * parts else math.gcd(repeats, parts)
+    rest = parts // layers
+    most_down, most_across = max(rows // _GRAIN, 1), max(columns // _GRAIN, 1)
+    grids = [(down, min(rest // down, most_across)) for down in range(1, min(most_down, rest) + 1)]
+    down, across = max(grids, key=lambda grid: (math.prod(grid), -(grid[0] * columns + grid[1] * rows), grid[0]))
+    return list(itertools.product(_cuts(repeats, layers, 1), _cuts(rows, down, _GRAIN), _cuts(columns, across, _GRAIN)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(a: Sizes, b: Sizes, a_strides: Sizes, b_strides: Sizes, itemsize: int) -> Callable[..., np.ndarray]:
+    code = _code()
+    if code is None:
+        return np.matmul
+    left, right = _orientation(a, a_strides, itemsize), _orientation(b, b_strides, itemsize)
+    if left is None:
+        return lambda a, b: product(a.copy(), b)
+    if right is None:
+        return lambda a, b: product(a, b.copy())
+    stacked, (rows, terms), columns = len(a) > 2, a[-2:], b[-1]
+    repeats, a_step, b_step = (a[0], a_strides[0], b_strides[0]) if stacked else (1, 0, 0)
+    results = repeats * rows * columns
+    parts = max(1, min(_MOST_PARTS, results * terms // _WORK_PER_PART, max(results // _RESULTS_PER_PART, repeats, 2)))
+    blocks, words, result_step = _blocks(repeats, rows, columns, parts), [], rows * columns * itemsize
+    for layer, down, across in blocks:
+        words += left[0], right[0], len(down), len(across), terms, len(layer)
+        words += layer.start * a_step + down.start * a_strides[-2], left[1], a_step
+        words += layer.start * b_step + across.start * b_strides[-1], right[1], b_step
+        words += layer.start * result_step + (down.start * columns + across.start) * itemsize, columns, result_step
+    # One array holds the program's header, its bases, and its table of one step.
+    memory = np.array([0, 0, 3, 0, code[1][itemsize], len(blocks), 3 + len(words), *words, 0], np.int64)
+    address = Address(memory.ctypes.data)
+    memory[:2], address.memory = (address + 32, address + 24), memory
+    call, wake, shape = code[0](address), runtime().wake_helpers, (*a[:-1], columns)
+
+    def run(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        result = np.empty(shape, a.dtype)
+        if len(blocks) > 1:
+            wake(len(blocks))
+        call((a, b, result))
+        return result
+
+    return run
