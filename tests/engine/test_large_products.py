@@ -7,7 +7,7 @@ import pytest
 
 import tinygrad_de as td
 from tinygrad_de.engine.tensor import wrap
-from tinygrad_de.machine import openblas, threads
+from tinygrad_de.machine import openblas, products, threads
 
 LAYOUTS = [lambda x: x, lambda x: x.mT.copy().mT, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[..., ::-1, :]]
 SIZES = [((301, 257), (257, 190)), ((17, 5000), (5000, 40)), ((2, 700), (700, 2001)), ((6, 90, 70), (6, 70, 130))]
@@ -26,6 +26,18 @@ def test_every_layout_gives_the_product_and_threads_change_no_bit(left, right, d
         wanted = first(a).astype("float64") @ second(b)
         np.testing.assert_allclose(results[0], wanted, atol=2000 * np.finfo(dtype).eps)
         assert all(np.array_equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("cores", [3, 12, 64])
+def test_the_blocks_of_a_larger_machine_cover_the_result(cores, monkeypatch):
+    monkeypatch.setattr(products, "_MOST_PARTS", cores)
+    monkeypatch.setattr(products, "_RESULTS_PER_PART", 1)
+    monkeypatch.setattr(products, "_WORK_PER_PART", 1)
+    products._plan.cache_clear()
+    for left, right in [*SIZES, ((50, 33, 20), (50, 20, 17)), ((33, 300), (300, 47))]:
+        a, b = np.random.default_rng(0).normal(size=left), np.random.default_rng(1).normal(size=right)
+        np.testing.assert_allclose(products.product(a, b), a @ b, atol=1e-11)
+    products._plan.cache_clear()
 
 
 def test_a_repeated_matrix_and_nan_are_multiplied_as_numpy_does():

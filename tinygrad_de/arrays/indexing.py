@@ -315,9 +315,8 @@ def segment_sum(data: TensorLike, segment_ids: TensorLike, num_segments: int) ->
     ids = to(checked_index(segment_ids, size, "segment_sum: id", negative=False), data.device)
     if ids.shape != data.shape[: ids.ndim]:
         raise ValueError(f"segment_sum: the ids' shape {ids.shape} must be the start of the data's shape {data.shape}")
-    return apply_indexing(
-        SCATTER, data if data.dtype.itemsize >= 4 else astype(data, INT64), ids, size=size, combine="add"
-    )
+    data = data if data.dtype.itemsize >= 4 else astype(data, INT64)
+    return apply_indexing(SCATTER, data, ids, size=size, combine="add")
 
 
 def nonzero(x: TensorLike) -> Sequence[Tensor]:

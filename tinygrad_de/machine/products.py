@@ -155,7 +155,7 @@ def _plan(a: Sizes, b: Sizes, a_strides: Sizes, b_strides: Sizes, itemsize: int)
     repeats, a_step, b_step = (a[0], a_strides[0], b_strides[0]) if stacked else (1, 0, 0)
     results = repeats * rows * columns
     parts = max(1, min(_MOST_PARTS, results * terms // _WORK_PER_PART, max(results // _RESULTS_PER_PART, repeats, 2)))
-    blocks, words, result_step = _blocks(repeats, rows, columns, parts), [], rows * columns * itemsize
+    blocks, words, result_step = _blocks(repeats, rows, columns, parts), list[int](), rows * columns * itemsize
     for layer, down, across in blocks:
         words += left[0], right[0], len(down), len(across), terms, len(layer)
         words += layer.start * a_step + down.start * a_strides[-2], left[1], a_step

@@ -37,7 +37,7 @@ def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
 
 
 def apply_indexing(op: Primitive, x: Tensor, index: Tensor, **attributes: Any) -> Tensor:
-    """`apply`, for a gather or a scatter. A gather of a small part is not native: its gradient may be added in place."""
+    """`apply`, for a gather or a scatter. The gradient of a small part is best added in place, by NumPy."""
     if current_mode().plain:
         moved = x.size if op is SCATTER else index.size * math.prod(x.shape[1:])
         if moved >= max(_MANY_ROWS, x.size // 4):
