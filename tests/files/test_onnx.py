@@ -267,6 +267,53 @@ def test_what_cannot_be_exported_is_named(path, function, message):
     assert not path.exists()
 
 
+def rows_of(x):
+    rows, _ = x.shape
+    return int(np.prod([rows]))
+
+
+LIMIT = 350
+RARE_SIZES = {
+    "equal": lambda x: len(x) == 7,
+    "in the shape": lambda x: x.shape == (777, 6),
+    "among others": lambda x: x.shape[0] in {9, 11},
+    "between": lambda x: 100 < len(x) < 200,
+    "nested": lambda x: len(x) > 100 and len(x) < 5000 and len(x) == 1234,
+    "computed": lambda x: (x + 1).size / 3 == 2 * LIMIT + 8,
+    "from a function": lambda x: rows_of(x) == 900,
+    "as a truth": lambda x: not len(x) - 77,
+    "looked up": lambda x: {33: True}.get(len(x)),
+    "remainder": lambda x: len(x) % 1000 == 999,
+    "stored quotient": lambda x: (odd := len(x) // 100 % 2) and odd,
+    "square": lambda x: len(x) ** 2 == 49,
+    "through a generator": lambda x: sum(len(part) for part in (x, x)) == 14,
+    "through NumPy": lambda x: np.sqrt(len(x)) == 7,
+}
+
+
+@pytest.mark.parametrize("name", RARE_SIZES)
+def test_a_branch_that_only_some_sizes_take_is_refused(path, name):
+    with pytest.raises(td.ExportError, match="batch_axis=None"):
+        td.export_onnx(lambda x: x * 2 if RARE_SIZES[name](x) else x * 3, sample((None, 6), 3), path=path)
+
+
+def test_decisions_that_are_the_same_at_every_size_export(path):
+    def function(x):
+        rows, columns = x.shape
+        assert x.shape[1:] == (6,) and x.size // rows == columns and all(len(part) == rows for part in (x, x + 1))
+        assert rows > 0 and x.size % 2 == 0 and len(x.shape) == 2
+        note = "large" if rows > 100 else f"only {rows}"
+        return x.reshape(x.size // 2, 2) * (1 / 3) if note else x
+
+    td.export_onnx(function, sample((None, 6), 3), path=path)
+    assert_reproduced(path, function, sample((None, 6), 7))
+
+
+def test_a_rare_random_branch_is_refused(path):
+    with pytest.raises(td.TraceError, match="random"):
+        td.export_onnx(lambda x: x * 2 if np.random.rand() < 1e-9 else x, td.ones(2), path=path)
+
+
 def test_a_fixed_batch_exports_what_a_free_one_cannot(path):
     def function(x):
         return td.stack([row / len(x) ** 0.5 for row in x[::2]])

@@ -11,18 +11,20 @@ import numpy as np
 from tinygrad_de.arrays import random
 from tinygrad_de.backends import move
 from tinygrad_de.engine.modes import no_grad
-from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap
+from tinygrad_de.engine.tensor import Tensor, as_tensor
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.files.atomic import FilePath, write_atomically
+from tinygrad_de.files.exporting.decisions import Decisions
 from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, ExportError, merge
 from tinygrad_de.nn.module import Module
 from tinygrad_de.nn.restoring import Restorer
-from tinygrad_de.ops import Shape, Spec
+from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import LITERAL
+from tinygrad_de.programs.capture import Blank, capture, trace_call
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import tracing
 from tinygrad_de.programs.trees import flatten, unflatten
 
+_PURPOSE = "td.export_onnx"
 _BATCHES = (2, 3, 5, 12, 64)  # Two fix a line through any size, and the rest check it.
 _LARGE_BATCH, _HUGE_BATCH = 10_007, 10_000_019  # They show up a limit such as x[:100]. Traces hold no data.
 
@@ -57,8 +59,10 @@ def export_onnx(
         merged = merge([tracer.trace(batch) for batch in batches], tracer.constant)
         return serialize(merged, batches, tracer.free, type(module).__name__)
 
-    # Even a fixed batch is traced twice, so that Python's random numbers are not frozen in.
-    write_atomically(path, _for_any_batch(tracer, convert) if tracer.free else convert([0, 0]))
+    # Even a fixed batch is traced twice, so that no number that changes from call to call is frozen in.
+    file = _for_any_batch(tracer, convert) if tracer.free else convert([0, 0])
+    tracer.check_sources()
+    write_atomically(path, file)
 
 
 def _for_any_batch(tracer: _Tracer, convert: Callable[[list[int]], bytes]) -> bytes:
@@ -68,6 +72,13 @@ def _for_any_batch(tracer: _Tracer, convert: Callable[[list[int]], bytes]) -> by
         merge([tracer.trace(batch) for batch in batches], tracer.constant)
         if larger == _LARGE_BATCH or not tracer.makes_arrays_by_batch:
             batches = sorted({*batches, larger})
+    try:
+        while further := tracer.decisions.turning_points() - set(batches):
+            merge([tracer.trace(batch) for batch in (batches[0], *sorted(further))], tracer.constant)
+            batches = sorted({*batches, *further})
+    except ExportError:
+        convert(batches)  # If this refuses too, it can name the operation.
+        raise
     try:
         tracer.trace(1)
     except (ValueError, IndexError):  # The model itself needs more rows.
@@ -100,6 +111,7 @@ class _Tracer:
         self.cells: dict[Symbol | None, Any] = {}
         self.programs: dict[int, Program] = {}
         self.makes_arrays_by_batch = False
+        self.decisions = Decisions()
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -145,27 +157,35 @@ class _Tracer:
             self.programs[batch] = self._trace(batch)
         return self.programs[batch]
 
+    def _blanks(self, batch: int) -> list[Blank]:
+        return [Blank(shape, x.dtype, x.device) for x, shape in zip(self.examples.values(), self._shapes(batch))]
+
+    def check_sources(self) -> None:
+        """Refuse clocks, foreign random numbers and the like, even if all traces happened to agree."""
+        with self._evaluating():
+            capture(_PURPOSE, lambda *inputs: self._call(inputs), self._blanks(max(self.batch, 2 * bool(self.free))))
+
     def _trace(self, batch: int) -> Program:
+        noting = self.decisions.noting(batch) if self.free and batch > 1 else contextlib.nullcontext()
         try:
-            with self._evaluating(), tracing("td.export_onnx") as trace:
-                examples = zip(self.examples.values(), self._shapes(batch))
-                inputs = [trace.placeholder(Spec(shape, x.dtype), x.device) for x, shape in examples]
-                outputs = [read(result) for result in self._call([wrap(symbol) for symbol in inputs])]
+            with self._evaluating(), noting:
+                captured = trace_call(_PURPOSE, lambda *inputs: self._call(inputs), self._blanks(batch))
         except ValueError as error:
             if self.free:
                 error.add_note(f"export_onnx was tracing with batch size {batch}. Is batch_axis right?")
             raise
-        if trace.writes:
-            changed = ", ".join(sorted({self.names.get(key, "a tensor from outside") for key in trace.writes}))
+        if written := [*captured.written, *captured.cleared]:
+            changed = ", ".join(sorted({self.names.get(id(cell), "a tensor from outside") for cell in written}))
             raise ExportError(
                 f"export_onnx: the model changes {changed}, and an ONNX file keeps no state. "
                 "Turn off dropout and updates in evaluation mode, and pass noise in as an input"
             )
-        if not outputs:
+        program, count = captured.program, len(self.examples)
+        if not program.outputs:
             raise ExportError("export_onnx: the model returned no tensor")
-        cells = {symbol: cell for cell, symbol in trace.reads.values()}
-        self.cells |= cells
-        return Program(inputs, Program.between([*inputs, *filter(None, cells)], outputs).steps, outputs)
+        self.cells |= dict(zip(program.inputs[count:], captured.cells))
+        # The checks that no output needs are left out.
+        return Program(program.inputs[:count], Program.between(program.inputs, program.outputs).steps, program.outputs)
 
     def constant(self, symbols: Sequence[Symbol]) -> dict[str, Any] | None:
         if not all(symbol.op is LITERAL or symbol in self.cells for symbol in symbols):
