@@ -238,18 +238,24 @@ _WITH_ONE_RESULT = (
 )  # fmt: skip
 
 
-@functools.lru_cache(maxsize=4096)
 def actions_of(code: CodeType) -> dict[int, list[Action]]:
     """By offset, what each instruction does to the stack. Those that are not known here count as using all of it."""
     actions, start = {}, None
     for instruction in dis.get_instructions(code):
         start = instruction.offset if start is None else start  # A long instruction is reported at its first prefix.
         if instruction.opname != "EXTENDED_ARG":
-            actions[start], start = _actions(instruction), None
+            actions[start], start = _actions(instruction, code.co_cellvars + code.co_freevars), None
     return actions
 
 
-def _actions(instruction: dis.Instruction) -> list[Action]:
+@functools.lru_cache(maxsize=4096)
+def has_try(code: CodeType) -> bool:
+    """Whether code has an `except` or a `finally`. The handler of a `with` block is neither."""
+    names = [instruction.opname for instruction in dis.get_instructions(code)]
+    return names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
+
+
+def _actions(instruction: dis.Instruction, cells: tuple[str, ...]) -> list[Action]:
     name, value, number = instruction.opname, instruction.argval, instruction.arg or 0
     null: list[Action] = [("push_null", None)]
     if name in _NO_EFFECT:
@@ -259,7 +265,8 @@ def _actions(instruction: dis.Instruction) -> list[Action]:
     if name.startswith(("LOAD_FAST", "STORE_FAST")):  # From Python 3.13, one instruction may do two of these.
         verbs = [word for word in name.split("_") if word in ("LOAD", "STORE")]
         variables = value if type(value) is tuple else (value,)
-        return [("load_local", x) if verb == "LOAD" else ("drop", 1) for verb, x in zip(verbs, variables)]
+        loads = [("compute", 0) if x in cells else ("load_local", x) for x in variables]
+        return [load if verb == "LOAD" else ("drop", 1) for verb, load in zip(verbs, loads)]
     if name == "LOAD_GLOBAL":
         actions = [("load_global", value), *(null if number & 1 else [])]
         return actions if sys.version_info >= (3, 13) else actions[::-1]  # The empty slot has changed sides.

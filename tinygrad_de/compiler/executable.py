@@ -1,7 +1,7 @@
 """A compiled program: what `jit` needs of the compiler. Machine code is cached by kernel."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,23 +30,6 @@ class Executable:
 
     call: Callable[[tuple[Array, ...]], int]
     error: Callable[[], BaseException]
-
-
-def fingerprint(program: Program) -> Hashable:
-    """Equal for programs that compute the same thing in the same way."""
-    numbers = {symbol: number for number, symbol in enumerate(program.inputs + program.steps)}
-
-    def describe(value: Any) -> Hashable:
-        return fingerprint(value) if isinstance(value, Program) else value
-
-    return (
-        tuple((symbol.shape, symbol.dtype, symbol.device) for symbol in program.inputs),
-        tuple(
-            (step.op, *map(numbers.get, step.inputs), *[(k, describe(v)) for k, v in step.attributes.items()])
-            for step in program.steps
-        ),
-        tuple(map(numbers.get, program.outputs)),
-    )
 
 
 def allocate(shape: Shape, dtype: DType, device: str = "cpu") -> Array:

@@ -211,4 +211,4 @@ def user_site() -> Site:
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_CODE):
         frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno)
+    return tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno))  # Site(...) at half the cost.

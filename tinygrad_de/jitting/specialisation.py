@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_de.compiler.executable import Executable, compile_program, fingerprint
+from tinygrad_de.compiler.executable import Executable, compile_program
 from tinygrad_de.cpython import UNSHARED, Uninterrupted, count_references
 from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import current_mode
@@ -249,8 +249,8 @@ class Writer:
     def build(self, others: Iterable[Specialisation], jit: Callable[..., Any]) -> Specialisation:
         """Compile, unless one of the `others`, which share a lock with the result, has the same program."""
         source, recording = self.source, self.recording
-        _forget_scopes(self.program)
-        key = fingerprint(self.program), tuple(self.in_place.items())
+        self.program.forget_origins()
+        key = self.program.fingerprint(), tuple(self.in_place.items())
         executable = next((other.executable for other in others if other.key == key), None)
         executable, native = executable or compile_program(self.program, self.in_place), Uninterrupted()
         native.__getitem__ = executable.call
@@ -283,12 +283,3 @@ def _taking_turns(run: Callable[..., Any]) -> Callable[..., Any]:
 
 def _layout_of(path: str) -> str:
     return f"the shape, dtype or device of {path}"
-
-
-def _forget_scopes(program: Program) -> None:
-    """Scopes refer to modules, which a cached program must not keep alive."""
-    for symbol in program.inputs + program.steps:
-        symbol.scope = None
-        for value in symbol.attributes.values():
-            if type(value) is Program:
-                _forget_scopes(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -169,9 +170,34 @@ def capture(purpose: str, function: Callable[..., Any], arguments: Sequence[Blan
 
     It is quicker if not `undoable`: the caller then lets all changes to Python's state stand.
     """
-    from tinygrad_de.watching.session import run_watched, watcher_around
+    from tinygrad_de.watching.watcher import QuickWatcher, Watcher
 
-    watcher = watcher_around(purpose, function, undoable)
+    return _watched(Watcher(purpose) if undoable else QuickWatcher(purpose), function, arguments)
+
+
+def rehearse(purpose: str, function: Callable[..., Any], arguments: Sequence[Blank]) -> Captured | None:
+    """`capture` for a function that does nothing but compute and draw random numbers. Any other leaves no mark."""
+    from tinygrad_de.watching.rehearsal import Rehearsal, Unrepeatable
+    from tinygrad_de.watching.session import can_watch
+
+    if sys.gettrace() is not None or not can_watch():  # A debugger's user expects the code to run line by line.
+        return None
+    watcher = Rehearsal(purpose)
+    try:
+        captured = _watched(watcher, function, arguments)
+    except (Exception, Unrepeatable):
+        captured = None
+    if captured is None or watcher.changes():
+        watcher.restore()
+        return None
+    return None if captured.cleared or any(cell is not RANDOM_STATE for cell in captured.written) else captured
+
+
+def _watched(watcher: Watcher, function: Callable[..., Any], arguments: Sequence[Blank]) -> Captured:
+    from tinygrad_de.watching.session import count_as_outside, run_watched
+
+    purpose = watcher.purpose
+    count_as_outside(watcher, function)
     captured = trace_call(purpose, lambda *values: run_watched(watcher, function, values, {}), arguments)
     captured.watcher = watcher
     for x, node in captured.trace.nodes.values():

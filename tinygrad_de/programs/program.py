@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tinygrad_de.engine.tracing import Symbol
@@ -43,6 +43,26 @@ class Program:
         """Those of `all_steps` that hold a function which no built-in primitive has: a kernel, or a derivative rule."""
         holders = [step for step in self.all_steps() if step.op.family in ("attach", "host")]
         return [step for step in holders if PRIMITIVES.get(step.op.name) is not step.op]
+
+    def fingerprint(self) -> Hashable:
+        """Equal for programs that come from the same lines, and compute the same values and gradients the same way."""
+        number = {symbol: position for position, symbol in enumerate(self.inputs + self.steps)}.get
+        parts: list[Hashable] = [(x.shape, x.dtype, x.device) for x in self.inputs]
+        for step in self.steps:
+            parts += step.op, step.recorded, step.site, *map(number, step.inputs)
+            for name, value in step.attributes.items():
+                parts += name, value.fingerprint() if type(value) is Program else value
+        return tuple(parts), tuple(map(number, self.outputs))
+
+    def forget_origins(self) -> None:
+        """Drop the scopes and the traces' cells. They refer to modules, which a cached program must not keep alive."""
+        for symbol in self.inputs + self.steps:
+            symbol.scope = None
+            for value in symbol.attributes.values():
+                if type(value) is Program:
+                    value.forget_origins()
+        for trace in {symbol.trace for symbol in self.inputs + self.steps}:
+            trace.forget()
 
     def __str__(self) -> str:
         names = {symbol: f"v{number}" for number, symbol in enumerate(self.inputs + self.steps)}

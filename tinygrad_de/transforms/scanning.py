@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,17 +13,27 @@ from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, snapshot
 from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
-from tinygrad_de.programs.capture import Captured, blank, capture, on_one_device, passes_gradients
+from tinygrad_de.programs.capture import Blank, Captured, blank, capture, on_one_device, passes_gradients, rehearse
 from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
 from tinygrad_de.programs.program import Program
 from tinygrad_de.transforms.attaching import attach, refusing
+from tinygrad_de.transforms.compiling import Run, natively, suits_native_code
 from tinygrad_de.transforms.loop import each_row, reached
 from tinygrad_de.transforms.loop_rules import build_loop
+
+_LONG = 32
+"""From so many rows on, tracing the body costs little beside the Python loop, should that have to run after all."""
+_MANY_STEPS, _STEPS_FOR_A_ROW = 1000, 4
+"""From so many operations on, native code soon repays its compiling. Cutting and stacking a row takes a few."""
 
 _UPDATED_PARAMETER = refusing(
     "scan: under a transform, gradients cannot reach a parameter that the body itself assigns to. "
     "Call backward inside the body, or put the parameter in the carry"
 )
+
+
+def _loop(body: Program, xs: Sequence[Tensor], carried: int, ends: int, length: int, reverse: bool) -> list[Tensor]:
+    return build_loop(body, xs[:carried], xs[carried:ends], xs[ends:], length, reverse)
 
 
 class _Scan:
@@ -66,17 +77,37 @@ class _Scan:
         for row in each_row(self.sequences, length, self.reverse):
             self.run_row(row)
 
+    def run_natively(self, length: int) -> bool:
+        """Run a long loop as native code, if its body only computes. Else do nothing, and return False."""
+        if length < _LONG or not current_mode().plain:
+            return False
+        captured = rehearse("td.scan", self.call, self._blanks())
+        if captured is None or not (self._repeats(captured) and suits_native_code(captured.program)):
+            return False
+        if length * (len(captured.program.steps) + _STEPS_FOR_A_ROW) < _MANY_STEPS:
+            return False
+        if any(captured.tracked) and not current_mode().recording:  # The body has switched gradients on.
+            return False
+        try:
+            with captured.turn():
+                self._run_loop(captured, length, functools.partial(natively, "scan", _loop))
+        except IndexError:  # The Python loop raises it at the body's line, or cuts a slice short.
+            return False
+        return True
+
+    def _blanks(self) -> list[Blank]:
+        return [*map(blank, self.carry), *[blank(x, skip=1) for x in self.sequences]]
+
     def run_traced(self, length: int) -> None:
         while True:
-            arguments = [*map(blank, self.carry), *[blank(x, skip=1) for x in self.sequences]]
-            captured = capture("td.scan", self.call, arguments)
+            captured = capture("td.scan", self.call, self._blanks())
             if length == 0:
                 self.runs.append([zeros(y, (0, *y.shape)) for y in captured.program.outputs[len(self.carry) :]])
                 return
             if captured.undo_python_state():
                 return self.run_rows(length)
             if self._repeats(captured):
-                return self._run_loop(captured, length)
+                return self._run_loop(captured, length, _loop)
             self.run_row([x[-1 if self.reverse else 0] for x in self.sequences])
             self.sequences, length = [x[:-1] if self.reverse else x[1:] for x in self.sequences], length - 1
             if length == 0:
@@ -93,7 +124,7 @@ class _Scan:
             or (calls_backward and any(tracked > x.requires_grad for x, tracked in zip(self.carry, captured.tracked)))
         )
 
-    def _run_loop(self, captured: Captured, length: int) -> None:
+    def _run_loop(self, captured: Captured, length: int, loop: Run) -> None:
         """The outside cells that the body writes join the carry."""
         program, own, results = captured.program, len(self.carry), len(captured.tracked)
         arguments = own + len(self.sequences)
@@ -113,12 +144,8 @@ class _Scan:
             program.outputs[:own] + program.outputs[results:] + program.outputs[own:results],
         )
         inputs, carried, ends = carry + self.sequences + constants, len(carry), len(carry) + len(self.sequences)
-
-        def loop(body: Program, xs: Sequence[Tensor]) -> list[Tensor]:
-            return build_loop(body, xs[:carried], xs[carried:ends], xs[ends:], length, self.reverse)
-
         tracked = reached(body, carried, [x.requires_grad for x in inputs], passes_gradients)
-        outputs = on_one_device(body, inputs, loop)
+        outputs = on_one_device(body, inputs, lambda body, xs: loop(body, xs, carried, ends, length, self.reverse))
         outputs = [y if symbol in tracked else untracked(y) for symbol, y in zip(body.outputs, outputs)]
         captured.store(outputs[own:carried])
         self.carry = outputs[:own]
@@ -152,9 +179,10 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each row x of `xs`, and return the last carry and the stacked outputs.
 
-    Each of them may be None, or a nested list, tuple or dict. Eagerly this is a Python loop. Under `jit` or `vmap`,
-    `f` is traced once, whatever the length, and it may draw random numbers and update parameters. If it also
-    changes Python values, such as a counter, it is traced for each row.
+    Each of them may be None, or a nested list, tuple or dict. Eagerly this does what the Python loop would, as
+    native code if the loop is long and `f` only computes. Under `jit` or `vmap`, `f` is traced once, whatever the
+    length, and it may draw random numbers and update parameters. If it also changes Python values, such as a counter,
+    it is traced for each row.
 
     Args:
         length: The number of rows, needed if `xs` holds no array.
@@ -166,8 +194,8 @@ def scan(
     """
     call = _Scan(f, init, xs, bool(reverse))
     length = _length(call.sequences, length)
-    if current_mode().trace is None and length:
-        call.run_rows(length)
-    else:
+    if current_mode().trace is not None or not length:
         call.run_traced(length)
+    elif not call.run_natively(length):
+        call.run_rows(length)
     return call.result()

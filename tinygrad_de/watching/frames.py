@@ -7,10 +7,12 @@ place before the real instruction can change it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import operator
 import threading
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -50,28 +52,25 @@ class Follower:
     """Its public methods are the actions of `cpython.actions_of`.
 
     Attributes:
+        actions: By offset, the methods to call before each instruction, with their arguments.
         callee: The code that the last instruction calls directly, whose result will be the top of the stack.
     """
 
-    def __init__(self, watcher: Watcher, code: CodeType, is_own: bool) -> None:
-        self.watcher, self.actions, self.is_own = watcher, actions_of(code), is_own
+    __slots__ = ("actions", "callee", "frame", "is_own", "stack", "watcher")
+
+    def __init__(self, watcher: Watcher, frame: FrameType, is_own: bool) -> None:
+        self.watcher, self.frame, self.is_own = watcher, frame, is_own
+        self.actions = _methods_for(frame.f_code)
         self.stack: list[Any] = []
         self.callee: CodeType | None = None
-        self.frame: Any = None
-
-    def step(self, frame: FrameType) -> None:
-        self.callee, self.frame = None, frame
-        try:
-            for action, argument in self.actions.get(frame.f_lasti, ()):
-                getattr(self, action)(argument)
-        finally:
-            self.frame = None  # The frame holds this object.
 
     def _pop(self) -> Any:
         return self.stack.pop() if self.stack else UNKNOWN
 
     def _pop_many(self, count: int) -> list[Any]:
-        return [self._pop() for _ in range(count)][::-1]
+        values = self.stack[-count:] if count else []
+        del self.stack[len(self.stack) - len(values) :]
+        return [UNKNOWN] * (count - len(values)) + values
 
     def push(self, value: Any) -> None:
         self.stack.append(UNKNOWN if value is ABSENT else value)
@@ -126,8 +125,7 @@ class Follower:
     # Variables
 
     def load_local(self, name: str) -> None:
-        is_cell = name in self.frame.f_code.co_cellvars or name in self.frame.f_code.co_freevars
-        self.push(UNKNOWN if is_cell else variables_of(self.frame).get(name, UNKNOWN))
+        self.stack.append(variables_of(self.frame).get(name, UNKNOWN))
 
     def _cells(self, name: str) -> tuple[Any, list[Any]]:
         value = variables_of(self.frame).get(name, ABSENT)
@@ -246,13 +244,16 @@ class Follower:
     def call(self, count: int) -> None:
         watcher = self.watcher
         function, *arguments = [value for value in self._pop_many(count + 2) if value is not _NULL]
+        if function is TENSOR or _is_array_function(function):
+            watcher.used(*arguments)
+            return self.stack.append(TENSOR)
         if type(function) is MethodType:
             owner = watcher.read(Field, function, "__self__")
             if type(function.__func__) is not FunctionType:
                 watcher.use(function)
                 return self.push(watcher.used(*arguments))
             function, arguments = watcher.read(Field, function, "__func__"), [owner, *arguments]
-        elif purity.is_watched(Member.get(type(function), "__call__")):
+        elif type(function) is not FunctionType and purity.is_watched(Member.get(type(function), "__call__")):
             function, arguments = watcher.member(type(function), "__call__"), [function, *arguments]
         if purity.is_watched(function):
             return self._call_directly(function, arguments)
@@ -260,9 +261,7 @@ class Follower:
         if result is _NULL:
             if issubclass(type(function), type) and _is_made_in_c(function):
                 watcher.check_pure(function, is_seeded=_is_seeded(arguments))
-            watcher.used(function, *arguments)
-            gives_tensor = type(function) is FunctionType and str(function.__module__).startswith(_GIVE_TENSORS)
-            result = TENSOR if gives_tensor or function is TENSOR else UNKNOWN
+            result = watcher.used(function, *arguments)
         self.push(result)
 
     def _call_directly(self, function: FunctionType, arguments: list[Any]) -> None:
@@ -294,6 +293,7 @@ class Follower:
         if function is isinstance or function is id or function is callable:
             return watcher.used(second) if type(second) is tuple else UNKNOWN
         if function is print:
+            watcher.check_pure(function)
             return None
         if function is len and type(first) in (list, dict, tuple, set, np.ndarray):
             return watcher.length(first)
@@ -351,6 +351,22 @@ class Follower:
         else:
             return self.watcher.attribute(owner, name)
         return UNKNOWN
+
+
+@functools.lru_cache(maxsize=4096)
+def _methods_for(code: CodeType) -> dict[int, list[tuple[Callable[[Follower, Any], None], Any]]]:
+    return {at: [(getattr(Follower, name), x) for name, x in actions] for at, actions in actions_of(code).items()}
+
+
+def _is_array_function(function: Any) -> bool:
+    """Whether it is one of ours, and wraps none of the user's. It gives tensors, and depends only on its arguments."""
+    while type(function) is FunctionType and str(function.__module__).startswith(_GIVE_TENSORS):
+        if purity.is_watched(function):
+            break
+        if not hasattr(function, "__wrapped__"):
+            return True
+        function = function.__wrapped__
+    return False
 
 
 def _is_tensor(value: Any) -> bool:

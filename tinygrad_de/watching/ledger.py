@@ -239,6 +239,11 @@ class Ledger(ABC):
             self._depend_on(place)
         return parts  # type: ignore[no-any-return]
 
+    def may_append(self, container: Any, count: float) -> None:
+        """Note a list that is about to gain at most `count` items."""
+        self.whole(container)
+        self._appends[id(container)] += count
+
     def has_other_writers(self, log: Place, gained: int) -> bool:
         """Whether a list that the code appends to may also have gained items from another thread."""
         return gained > self._appends[id(log.owner)] and threading.active_count() > 1
@@ -283,14 +288,14 @@ class Ledger(ABC):
     def knows(self, code: CodeType) -> bool:
         return code in self._functions or code in self._methods
 
-    def enter(self, code: CodeType) -> None:
+    def enter(self, code: CodeType, is_own: bool) -> None:
         """Note that some code starts to run. All the functions and methods that have it are read."""
         for kind, name in self._methods.pop(code, ()):
             self.read(Member, kind, name)
         for function in self._functions.get(code, ()):
             if function not in self.has_run:
                 self.has_run[function] = None
-                if trust_in(function.__globals__) is not Trust.OWN:
+                if not is_own:
                     self.read(Field, function, "__code__")
                     for name in ("__defaults__", "__kwdefaults__"):
                         if getattr(function, name) and is_opened(defaults := self.read(Field, function, name)):

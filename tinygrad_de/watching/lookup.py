@@ -168,6 +168,11 @@ class Lookup(Ledger):
                 self.attribute(owner, name)
         return UNKNOWN
 
+    def caught(self, error: BaseException) -> None:
+        """Note an exception that reaches the code, which may go on without a missing attribute."""
+        if isinstance(error, AttributeError) and error.name:
+            self.any_attribute(error.name, "probe")
+
     def reads_later(self, names: list[Any]) -> None:
         """Note the names that `attrgetter` or `getattr` will read, unseen, from whatever is handed to them."""
         for name in names:

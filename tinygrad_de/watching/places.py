@@ -194,8 +194,8 @@ class Member(Place):
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
         for base in owner.__mro__:
-            if key in base.__dict__:
-                return base.__dict__[key]
+            if key in (members := base.__dict__):
+                return members[key]
         return ABSENT
 
     @staticmethod

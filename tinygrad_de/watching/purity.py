@@ -98,6 +98,10 @@ def _home(function: Any, name: str) -> str:
     return str(getattr(defined, "__module__", None) or type(function).__module__)
 
 
+def library_of(function: Any) -> str:
+    return _home(function, str(getattr(function, "__name__", ""))).partition(".")[0]
+
+
 def impurity(function: Any, is_seeded: bool = False) -> str | None:
     """For a function that cannot be watched: None if it is known to be pure, else "random" or "unknown".
 

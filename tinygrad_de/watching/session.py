@@ -7,7 +7,7 @@ import gc
 import reprlib
 import sys
 from collections.abc import Callable
-from types import CellType, CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from tinygrad_de.cpython import Pausable, cached_results, reachable, stop_reporting, tracing_frames, variables_of
@@ -24,10 +24,8 @@ from tinygrad_de.watching.ledger import is_opened
 from tinygrad_de.watching.places import Argument, Contents, Field, Place, Whole
 from tinygrad_de.watching.purity import Trust
 from tinygrad_de.watching.values import ABSENT, all_atoms, is_atom, same
-from tinygrad_de.watching.watcher import QuickWatcher, Watcher
+from tinygrad_de.watching.watcher import Watcher
 
-_TRUST: dict[CodeType, Trust] = {}
-_MOST_CODES = 20_000
 _WRAPPERS = tuple(f"{purity.PACKAGE}.{name}" for name in ("transforms", "programs", "engine.modes"))
 
 
@@ -38,30 +36,33 @@ class _Session(Pausable):
         outer = getattr(sys.gettrace(), "__self__", None)
         self.watchers: list[Watcher] = [*(outer.watchers if type(outer) is _Session else ()), watcher]
         self.muted = 0
-        self.skipped = Trust.TRUSTED if any(x.follows_own_code for x in self.watchers) else Trust.OWN
+        self.follows_own_code = any(x.follows_own_code for x in self.watchers)
+        self.skipped: set[str | None] = set()  # Modules' names. Most calls come to no more than a look at these.
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        trust = _TRUST.get(frame.f_code)
-        if trust is Trust.TRUSTED or trust is self.skipped or self.muted:
+        if (module := frame.f_globals.get("__name__")) in self.skipped or self.muted:
             return None
         code, caller = frame.f_code, frame.f_back and frame.f_back.f_trace
-        if trust is None:
-            if len(_TRUST) > _MOST_CODES:
-                _TRUST.clear()
-            trust = _TRUST[code] = Trust.MUTED if code.co_name == "__del__" else purity.trust_in(frame.f_globals)
-        if trust in (Trust.TRUSTED, self.skipped) or current_mode().trace is None:  # With no trace, it is run time.
+        trust = purity.trust_of(module)
+        if trust is Trust.TRUSTED or (trust is Trust.OWN and not self.follows_own_code):
+            self.skipped.add(module)
             return None
+        if current_mode().trace is None:  # It is run time.
+            return None
+        if code.co_name == "__del__":
+            trust = Trust.MUTED
         if trust is Trust.STANDARD and type(caller) is not _Frame and not any(x.knows(code) for x in self.watchers):
             return None
         frame.f_trace_lines = False
         if trust is Trust.MUTED:
             self.muted += 1
             return self._until_return
+        is_own = trust is Trust.OWN
         for watcher in self.watchers:
-            if trust is Trust.OWN and code.co_argcount:
+            if is_own and code.co_argcount:
                 watcher.enter_own(code, variables_of(frame).get(code.co_varnames[0]))
-            watcher.enter(code)
-        followers = [Follower(watcher, code, trust is Trust.OWN) for watcher in self.watchers]
+            watcher.enter(code, is_own)
+        followers = [Follower(watcher, frame, is_own) for watcher in self.watchers]
         callers = [x for x in caller.followers if x.callee is code] if type(caller) is _Frame else []
         frame.f_trace = local = _Frame(followers, callers)
         frame.f_trace_opcodes = True
@@ -92,14 +93,16 @@ class _Frame:
         try:
             for follower in self.followers:
                 if event == "opcode":
-                    follower.step(frame)
+                    follower.callee = None
+                    for action, argument in follower.actions.get(frame.f_lasti, ()):
+                        action(follower, argument)
                 elif event == "exception":
                     follower.stack.clear()
-                    if isinstance(value[1], AttributeError) and value[1].name:  # The code may go on without it.
-                        follower.watcher.any_attribute(value[1].name, "probe")
+                    follower.watcher.caught(value[1])
                 elif event == "return":
                     self._hand_back(follower.watcher, value)
                     stop_reporting(frame)
+                    del follower.frame  # The frame holds the follower.
         except BaseException:  # An error from a trace function switches it off.
             stop_reporting(frame, callers_too=True)
             raise
@@ -147,8 +150,8 @@ def run_watched(watcher: Watcher, function: Callable[..., Any], args: Any, kwarg
         gc.callbacks.remove(session.after_collection)
 
 
-def watcher_around(purpose: str, function: Callable[..., Any], undoable: bool) -> Watcher:
-    """A watcher for one of this package's functions that holds the user's, whose objects all count as outside."""
+def count_as_outside(watcher: Watcher, function: Callable[..., Any]) -> None:
+    """Prepare to watch one of this package's functions that holds the user's function and objects."""
 
     def is_not_ours(value: Any) -> bool:
         if type(value) in (CellType, MethodType, tuple, dict, list):
@@ -156,12 +159,10 @@ def watcher_around(purpose: str, function: Callable[..., Any], undoable: bool) -
         module = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
         return not str(module).startswith(_WRAPPERS) or purity.trust_of(module) is not Trust.TRUSTED
 
-    watcher = Watcher(purpose) if undoable else QuickWatcher(purpose)
     for value in reachable([function], lambda x: is_not_ours(x) or type(x) is Program):
         if is_not_ours(value) and is_opened(value) and not issubclass(type(value), Tensor | Node | Symbol):
             watcher.root(value, getattr(value, "__name__", type(value).__name__) if callable(value) else "an argument")
             watcher.use(value)
-    return watcher
 
 
 def is_log(place: Place) -> bool:

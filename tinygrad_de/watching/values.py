@@ -27,6 +27,7 @@ CONTAINERS: tuple[type, ...] = (
     type({}.values()),
     type({}.items()),
 )
+_OTHER_ATOMS = (np.number, np.bool_, np.dtype, np.str_, enum.IntEnum, enum.StrEnum)
 LONG = 64
 """A container of more plain values than this is compared in one step."""
 
@@ -40,7 +41,7 @@ def is_atom(value: Any, depth: int = 0) -> bool:
         return depth < MAX_DEPTH and all_atoms(parts_of(value), depth + 1)
     if issubclass(kind, int) and not kind.__dictoffset__:
         return True
-    return issubclass(kind, np.number | np.bool_ | np.dtype | np.str_ | enum.IntEnum | enum.StrEnum)
+    return issubclass(kind, _OTHER_ATOMS)
 
 
 def all_atoms(values: Any, depth: int = 0) -> bool:

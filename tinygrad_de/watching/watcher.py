@@ -39,6 +39,7 @@ from tinygrad_de.watching.values import (
     parts_of,
 )
 
+_INERT = IGNORED | {Tensor}
 _CACHED_FUNCTION = type(functools.cache(len))
 _PROTOCOLS = ("__len__", "__getitem__", "__float__", "__index__", "__iter__", "__bool__")
 
@@ -51,7 +52,7 @@ class Watcher(Lookup):
         waiting = [value]
         while waiting:
             value = waiting.pop()
-            if type(value) not in IGNORED and id(value) not in self._used:
+            if type(value) not in _INERT and id(value) not in self._used:
                 if id(value) in self.found:
                     self._used[id(value)] = value
                 waiting += self._seen_in(value)
@@ -91,8 +92,7 @@ class Watcher(Lookup):
             if id(function) in self.found:
                 self.read(Field, function, "__self__")
             if id(owner) in self.found and function.__name__ in ("append", "extend") and built_in_base(owner):
-                self.whole(owner)
-                self._appends[id(owner)] += 1 if function.__name__ == "append" else math.inf
+                self.may_append(owner, 1 if function.__name__ == "append" else math.inf)
                 return []
             if id(owner) in self.found or issubclass(type(owner), type):
                 is_named = id(function) in self.found or issubclass(type(owner), type)

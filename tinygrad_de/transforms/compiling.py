@@ -1,0 +1,49 @@
+"""Running a transform's program as native code in eager mode.
+
+The user's function is traced on every call, so nothing needs a guard. Programs that are alike share their code.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tinygrad_de.engine.modes import current_mode
+from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.native import native
+from tinygrad_de.programs.program import Program
+
+Run = Callable[..., Any]
+"""`run(program, inputs, *settings)`, a pure function. The settings are plain values."""
+
+
+def suits_native_code(program: Program) -> bool:
+    """Whether a program is on the CPU and holds no Python code: no rule of the user's, no kernel, no branch."""
+    steps = list(program.all_steps())
+    on_cpu = all(x.device == "cpu" for x in program.inputs + steps)
+    return current_mode().plain and on_cpu and not any(x.op.family in ("attach", "call", "host") for x in steps)
+
+
+@dataclass(frozen=True)
+class _Alike:
+    fingerprint: Hashable
+    program: Program = field(compare=False)
+
+
+def natively(name: str, run: Run, program: Program, inputs: Sequence[Tensor], *settings: Any) -> Any:
+    """`run(program, inputs, *settings)` as one step of the graph, for a program that `suits_native_code`."""
+    return _native_form(name, run, _Alike(program.fingerprint(), program))(list(inputs), *settings)
+
+
+@functools.lru_cache(maxsize=256)
+def _native_form(name: str, run: Run, alike: _Alike) -> Callable[..., Any]:
+    program = alike.program
+    program.forget_origins()
+
+    def function(inputs: list[Tensor], *settings: Any) -> Any:
+        return run(program, inputs, *settings)
+
+    function.__name__ = name
+    return native()(function)
