@@ -193,7 +193,7 @@ class Pausable:
 _PAUSED: ContextVar[Any] = ContextVar("paused", default=None)
 
 
-def paused(function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
+def paused(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """Call a function at full speed, where only `resumed` code needs watching. From Python 3.12 that saves nothing."""
     active = sys.gettrace()
     if sys.version_info >= (3, 12) or not isinstance(getattr(active, "__self__", None), Pausable):

@@ -7,10 +7,9 @@ from collections.abc import Container, Mapping, Sequence
 import numpy as np
 
 from tinygrad_de.backends.cpu import quiet_context
-from tinygrad_de.cpython import paused
 from tinygrad_de.engine.dispatch import apply, promote
 from tinygrad_de.engine.graph import Leaf, Node, ancestors
-from tinygrad_de.engine.modes import current_mode, using
+from tinygrad_de.engine.modes import current_mode, unwatched, using
 from tinygrad_de.engine.shared import SHARED_STATE
 from tinygrad_de.engine.shortcuts import sweep_arrays
 from tinygrad_de.engine.sweep import Swept, sweep
@@ -29,7 +28,7 @@ def _differentiate(
         if swept is not None:
             return {node: wrap(np.asarray(grad)) for node, grad in swept[0].items()}, swept[1]
     with using(recording=record):
-        return paused(sweep, seeds, wanted, ends)
+        return sweep(seeds, wanted, ends)
 
 
 def seed_for(output: Tensor, gradient: TensorLike | None, operation: str) -> Tensor:
@@ -60,7 +59,7 @@ def backward(self: Tensor, gradient: TensorLike | None = None, *, retain_graph: 
             "backward: this tensor depends on nothing that requires a gradient. "
             "Make an input with requires_grad=True, and compute outside td.no_grad()"
         )
-    paused(_backward, node, seed_for(self, gradient, "backward"), retain_graph)
+    unwatched(_backward, node, seed_for(self, gradient, "backward"), retain_graph)
 
 
 def _backward(node: Node, seed: Tensor, retain_graph: bool) -> None:
@@ -101,6 +100,12 @@ def gradients(
     With `create_graph` the results can be differentiated again. By default it is on if gradients are being recorded
     and anything but `inputs` could want them.
     """
+    return unwatched(_gradients, outputs, seeds, inputs, create_graph)
+
+
+def _gradients(
+    outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor], create_graph: bool | None
+) -> list[Tensor | None]:
     sources, targets = list(map(node_of, outputs)), list(map(node_of, inputs))
     ends = {node for node in targets if node is not None and node.tracked}
     if not ends:

@@ -146,16 +146,24 @@ def call_in_scope(kind: str, subject: Any, function: Callable[..., R], args: Any
         MODE.reset(token)
 
 
+def unwatched(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """Call a function that runs users' code only by `cpython.resumed`. In a trace, that is several times quicker."""
+    trace = current_mode().trace
+    if trace is None:
+        return function(*args, **kwargs)
+    outer, trace.site = trace.site, trace.site or user_site()
+    try:
+        return paused(function, *args, **kwargs)
+    finally:
+        trace.site = outer
+
+
 def call_own_code(function: Callable[..., R], args: Any, kwargs: Any) -> R:
     """Call one of this package's functions. A trace watches it only if an argument could run users' code."""
     trace = current_mode().trace
     if trace is None or trace.site is not None or not _runs_no_user_code((*args, *kwargs.values())):
         return function(*args, **kwargs)
-    trace.site = user_site()
-    try:
-        return paused(function, *args, **kwargs)
-    finally:
-        trace.site = None
+    return unwatched(function, *args, **kwargs)
 
 
 def _runs_no_user_code(arguments: Iterable[Any]) -> bool:

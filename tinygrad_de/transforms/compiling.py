@@ -18,6 +18,14 @@ from tinygrad_de.programs.program import Program
 Run = Callable[..., Any]
 """`run(program, inputs, *settings)`, a pure function. The settings are plain values."""
 
+_MANY_OPERATIONS = 1000
+_OPERATIONS_FOR_A_ROW = 4  # To cut it out, and to stack its results.
+
+
+def is_long(body: Program, length: int) -> bool:
+    """Whether a loop has so many operations that native code soon repays its compiling."""
+    return length * (len(body.steps) + _OPERATIONS_FOR_A_ROW) >= _MANY_OPERATIONS
+
 
 def suits_native_code(program: Program) -> bool:
     """Whether a program is on the CPU and holds no Python code: no rule of the user's, no kernel, no branch."""

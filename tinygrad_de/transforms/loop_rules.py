@@ -45,6 +45,18 @@ def _worth_saving(step: Symbol) -> bool:
     return step.op.name in TRANSCENDENTAL or step.op.family in ("contraction", "reduction", "host")
 
 
+def _leading_to(body: Program, carried: int, targets: Sequence[Symbol]) -> set[Symbol]:
+    """All that the targets come from, over any number of rows. The rest gets no gradient, as in a Python loop."""
+    earlier = dict(zip(body.inputs[:carried], body.outputs))
+    found: set[Symbol] = set()
+    waiting = list(targets)
+    while waiting:
+        if (symbol := waiting.pop()) not in found:
+            found.add(symbol)
+            waiting += [earlier[symbol]] if symbol in earlier else symbol.inputs
+    return found
+
+
 def _gradient(
     grad: dict[int, Tensor],
     output: Tensor,
@@ -60,8 +72,10 @@ def _gradient(
     active = reached(body, carried, needed, passes_gradients)
     values = dict(enumerate(body.inputs[:carried] + body.steps, carried))
     wanted = [i for i, x in enumerate(body.inputs) if x in active]
-    moving = [i for i in wanted if i < carried]
     seeded = [i for i in sorted(grad) if i >= carried and values[i] in active]
+    leading = _leading_to(body, carried, [*[body.inputs[i] for i in grad if i < carried], *[values[i] for i in seeded]])
+    moving = [i for i in wanted if i < carried and body.inputs[i] in leading]
+    wanted = [i for i in wanted if i >= carried or i in moving]
     sources = [body.outputs[i] for i in moving] + [values[i] for i in seeded]
     saved = [i for i, x in values.items() if i < 2 * carried or _worth_saving(x)]
     cuts: list[Symbol] = []

@@ -17,14 +17,12 @@ from tinygrad_de.programs.capture import Blank, Captured, blank, capture, on_one
 from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
 from tinygrad_de.programs.program import Program
 from tinygrad_de.transforms.attaching import attach, refusing
-from tinygrad_de.transforms.compiling import Run, natively, suits_native_code
+from tinygrad_de.transforms.compiling import Run, is_long, natively, suits_native_code
 from tinygrad_de.transforms.loop import each_row, reached
 from tinygrad_de.transforms.loop_rules import build_loop
 
 _LONG = 32
 """From so many rows on, tracing the body costs little beside the Python loop, should that have to run after all."""
-_MANY_STEPS, _STEPS_FOR_A_ROW = 1000, 4
-"""From so many operations on, native code soon repays its compiling. Cutting and stacking a row takes a few."""
 
 _UPDATED_PARAMETER = refusing(
     "scan: under a transform, gradients cannot reach a parameter that the body itself assigns to. "
@@ -84,7 +82,7 @@ class _Scan:
         captured = rehearse("td.scan", self.call, self._blanks())
         if captured is None or not (self._repeats(captured) and suits_native_code(captured.program)):
             return False
-        if length * (len(captured.program.steps) + _STEPS_FOR_A_ROW) < _MANY_STEPS:
+        if not is_long(captured.program, length):
             return False
         if any(captured.tracked) and not current_mode().recording:  # The body has switched gradients on.
             return False

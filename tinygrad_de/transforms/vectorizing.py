@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any
@@ -13,16 +14,18 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import TraceError
+from tinygrad_de.native import WINDOWED
 from tinygrad_de.ops import DType
-from tinygrad_de.ops.movement import IOTA
-from tinygrad_de.programs.capture import Captured, blank, capture
+from tinygrad_de.ops.movement import IOTA, WINDOWS
+from tinygrad_de.programs.capture import Captured, blank, capture, dependents
 from tinygrad_de.programs.leaves import ARRAYS, NUMERIC, Layout, move_axis, operand
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import replay
 from tinygrad_de.programs.trees import flatten, unflatten
 from tinygrad_de.transforms.batching import repeated, replay_batched
+from tinygrad_de.transforms.compiling import is_long, natively, suits_native_code
 from tinygrad_de.transforms.derivatives import named_like
-from tinygrad_de.transforms.loop_rules import build_loop
+from tinygrad_de.transforms.loop_rules import LOOP, build_loop
 
 _AXIS = (int, np.integer, NoneType)
 
@@ -94,7 +97,11 @@ def _run(captured: Captured, examples: list[Tensor], size: int, out_axes: Any) -
         if source is not None and target is not None:
             final_state, inputs[source] = _random_states(program, inputs, len(examples), source, target)
             flags[source] = True
-        outputs, batched = replay_batched(program, inputs, flags, size)
+        if _repays_compiling(program, flags, size) and suits_native_code(program):
+            outputs = natively("vmap", _batched, program, inputs, tuple(flags), size)
+        else:
+            outputs = _batched(program, inputs, flags, size)
+        batched = [y.ndim > len(symbol.shape) for y, symbol in zip(outputs, program.outputs)]
         if target is not None and final_state is not None:
             outputs[target], batched[target] = final_state, False
         if any(batched[count:]):
@@ -110,6 +117,22 @@ def _run(captured: Captured, examples: list[Tensor], size: int, out_axes: Any) -
             elif batched[position]:
                 raise ValueError("vmap: out_axes is None for a result that differs between examples. Give an axis")
     return captured.finish(outputs)
+
+
+def _batched(program: Program, inputs: Sequence[Tensor], flags: Sequence[bool], size: int) -> list[Tensor]:
+    return replay_batched(program, inputs, flags, size)[0]
+
+
+def _repays_compiling(program: Program, flags: Sequence[bool], size: int) -> bool:
+    """Whether NumPy would copy many windows, or Python would run a long loop."""
+    slow = [step for step in program.steps if step.op is WINDOWS or step.op is LOOP]
+    varying = dependents(program, itertools.compress(program.inputs, flags)) if slow and size else ()
+    for step in filter(varying.__contains__, slow):
+        if step.op is WINDOWS and size * step.inputs[0].size >= WINDOWED:
+            return True
+        if step.op is LOOP and is_long(step.attributes["body"], step.attributes["length"]):
+            return True
+    return False
 
 
 def _random_state_among(cells: Sequence[Any], start: int) -> int | None:
