@@ -158,7 +158,9 @@ def test_indices_mean_what_they_do_in_the_loop():
 def test_the_cache_keeps_no_model_alive():
     layer = nn.Linear(3, 3)
     references = [weakref.ref(x) for x in (layer, layer.weight)]
-    assert ran_natively(td.scan(functools.partial(lambda f, h, x: (f(h) * x, None), layer), td.ones(3), td.ones(LENGTH))[0])
+    assert ran_natively(
+        td.scan(functools.partial(lambda f, h, x: (f(h) * x, None), layer), td.ones(3), td.ones(LENGTH))[0]
+    )
     del layer
     gc.collect()
     assert [reference() for reference in references] == [None, None]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from tinygrad_de.backends import Array, get_backend
 from tinygrad_de.compiler.memory import aligned_empty

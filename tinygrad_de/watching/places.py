@@ -42,7 +42,7 @@ class Place(ABC):
     def __init__(self, owner: Any, key: Any, above: Place | None) -> None:
         self.owner, self.key, self.above = owner, key, above
         self.value, self.read, self.written = self.get(owner, key), False, False
-        self.path = ((above.path if above else "") + self.word()).lstrip(".")[-_LONGEST_PATH:]
+        self.path: str = ((above.path if above else "") + self.word()).lstrip(".")[-_LONGEST_PATH:]
 
     @staticmethod
     @abstractmethod

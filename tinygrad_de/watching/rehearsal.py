@@ -1,4 +1,4 @@
-"""Watching code that may yet have to run eagerly. It is stopped before it does anything that would then happen twice."""
+"""Watching code that may yet have to run eagerly. It is stopped before anything that would then happen twice."""
 
 from __future__ import annotations
 
@@ -62,7 +62,9 @@ class Rehearsal(Watcher):
 
     def _seen_in_object(self, value: Any) -> list[Any]:
         base = built_in_base(value)
-        is_large = value.nbytes > _MOST_BYTES if type(value) is np.ndarray else base and base.__len__(value) > _MOST_ITEMS
+        is_large = (
+            value.nbytes > _MOST_BYTES if type(value) is np.ndarray else base and base.__len__(value) > _MOST_ITEMS
+        )
         if is_large or issubclass(type(value), io.IOBase):
             raise Unrepeatable
         return super()._seen_in_object(value)
