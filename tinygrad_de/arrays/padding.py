@@ -4,20 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.arrays.arguments import ShapeLike, as_shape, replaced
+from tinygrad_de.arrays.arguments import ShapeLike, as_shape
 from tinygrad_de.arrays.creation import full, full_like
 from tinygrad_de.arrays.elementwise import where
+from tinygrad_de.arrays.indexing import take
 from tinygrad_de.arrays.joining import concatenate
-from tinygrad_de.arrays.shaping import along, broadcast_to, flip
+from tinygrad_de.arrays.shaping import along
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import EMBED, OVERLAP_ADD, WINDOWS
 
 __all__ = ["overlap_add", "pad", "windows"]
 
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_FEW_COPIES = 8
 
 
 @composite
@@ -44,13 +47,10 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
             raise ValueError("pad: constant_values must be one number. For several, pad once for each")
         inside = apply(EMBED, full_like(x, True, dtype=bool), **place)
         return where(inside, padded, full((), constant_values, dtype=x.dtype, device=x.device))
-    for axis, (before, after) in enumerate(widths):
-        if before or after:
-            if not x.shape[axis]:
-                raise ValueError(f"pad: axis {axis} of shape {x.shape} is empty, so only mode 'constant' can extend it")
-            lead = flip(_continuation(flip(x, axis), axis, before, mode), axis)
-            x = concatenate([part for part in (lead, x, _continuation(x, axis, after, mode)) if part.shape[axis]], axis)
-    return x
+    for axis, pair in enumerate(widths):
+        if any(pair) and not x.shape[axis]:
+            raise ValueError(f"pad: axis {axis} of shape {x.shape} is empty, so only mode 'constant' can extend it")
+    return _continued(x, widths, mode)
 
 
 def _widths(pad_width: Any, x: Tensor) -> list[Shape]:
@@ -65,16 +65,27 @@ def _widths(pad_width: Any, x: Tensor) -> list[Shape]:
     return [as_shape(pair, "pad") for pair in pairs.tolist()]
 
 
-def _continuation(x: Tensor, axis: int, count: int, mode: str) -> Tensor:
-    """The `count` cells that follow x along an axis."""
-    if mode == "edge" or x.shape[axis] == 1:
-        return broadcast_to(along(x, axis, slice(-1, None)), replaced(x.shape, axis, count))
-    skipped = int(mode == "reflect")
-    source = x if mode == "wrap" else flip(x, axis)
-    while source.shape[axis] < skipped + count:  # Each round doubles the pattern.
-        more = source if mode == "wrap" else along(flip(source, axis), axis, slice(skipped, None))
-        source = concatenate([source, more], axis)
-    return along(source, axis, slice(skipped, skipped + count))
+@native(MANY_PASSES)
+def _continued(x: Tensor, widths: list[Shape], mode: Any) -> Tensor:
+    for axis, (before, after) in enumerate(widths):
+        size = x.shape[axis]
+        if max(before, after) > (_FEW_COPIES if mode == "edge" else size - 1):
+            x = take(x, np.pad(np.arange(size), (before, after), mode), axis)
+        elif before or after:
+            parts = [along(x, axis, part) for part in _pieces(size, before, after, mode)]
+            x = concatenate([part for part in parts if part.shape[axis]], axis)
+    return x
+
+
+def _pieces(size: int, before: int, after: int, mode: str) -> list[slice]:
+    """The slices of an axis that make up the padded one, if no border goes round it more than once."""
+    if mode == "edge":
+        return [*[slice(1)] * before, slice(None), *[slice(-1, None)] * after]
+    if mode == "wrap":
+        return [slice(size - before, None), slice(None), slice(after)]
+    skipped = int(mode == "reflect")  # Counted from the end, so that a backward slice can reach the first cell.
+    first, last = skipped - size - 1, -1 - skipped
+    return [slice(first + before, first, -1), slice(None), slice(last, last - after, -1)]
 
 
 def _steps(operation: str, rank: int, **given: ShapeLike) -> dict[str, Shape]:

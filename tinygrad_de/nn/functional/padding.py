@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tinygrad_de.arrays.padding import pad as pad_array
 from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import BOOL
@@ -29,6 +31,12 @@ NUMPY_MODES = {
 def spans(sizes: Shape, dilations: Shape) -> Shape:
     """How many cells a window covers, from its first tap to its last."""
     return tuple(dilation * (size - 1) + 1 for size, dilation in zip(sizes, dilations))
+
+
+def adaptive_spans(extent: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Columns of the starts, floor(i n / m), and the ends, ceil((i + 1) n / m), of m windows that share n cells."""
+    edges = np.arange(count + 1)[:, None] * extent
+    return edges[:-1] // count, -(-edges[1:] // count)
 
 
 def padding_widths(operation: str, padding: Any, extents: Shape, span: Shape, strides: Shape) -> Widths:
