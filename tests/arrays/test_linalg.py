@@ -336,3 +336,22 @@ def test_a_large_system_and_its_derivatives(part, run):
     a[1, :, 5] = 0
     with pytest.raises(td.linalg.LinAlgError, match="singular"):
         run(td.linalg.solve)(td.Tensor(a), td.Tensor(b))
+
+
+@pytest.mark.parametrize("condition", [1, 3e3, 3e4, 1e5])
+@pytest.mark.parametrize("shape", [(70, 33), (33, 70), (40, 40)])
+def test_float32_matrices_keep_all_their_digits_whatever_their_condition(shape, condition):
+    random, count = np.random.default_rng(0), min(shape)
+    u, v = (np.linalg.qr(random.normal(size=(side, count)))[0] for side in shape)
+    a = (u * np.geomspace(1, 1 / condition, count) @ v.T).astype("float32")
+    b = (a @ random.normal(size=shape[1])).astype("float32")
+    exact = a.astype("float64")
+    u, values, vh = np.linalg.svd(exact, False)
+    np.testing.assert_allclose(td.linalg.svdvals(a).numpy(), values, rtol=2e-7)
+    gradient = td.grad(lambda a: td.linalg.svdvals(a).sum())(td.Tensor(a))
+    np.testing.assert_allclose(gradient.numpy(), u @ vh, atol=1e-6)
+    inverse = np.linalg.pinv(exact)
+    np.testing.assert_allclose(td.linalg.pinv(a).numpy(), inverse, rtol=0, atol=2e-7 * abs(inverse).max())
+    np.testing.assert_allclose(td.linalg.lstsq(a, b).solution.numpy(), inverse @ b, atol=1e-6)
+    kept = np.linalg.pinv(exact, 0.01)
+    np.testing.assert_allclose(td.linalg.pinv(a, 0.01).numpy(), kept, rtol=0, atol=2e-7 * abs(kept).max())

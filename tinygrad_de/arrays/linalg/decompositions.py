@@ -9,7 +9,7 @@ from numpy.linalg import LinAlgError
 
 from tinygrad_de.arrays.conversion import as_float, astype, detach
 from tinygrad_de.arrays.elementwise import absolute, isfinite, maximum
-from tinygrad_de.arrays.linalg import rules, ties
+from tinygrad_de.arrays.linalg import gram, rules, ties
 from tinygrad_de.arrays.linalg.solving import as_columns, square_matrices
 from tinygrad_de.arrays.matrices import tril
 from tinygrad_de.arrays.operands import require, together
@@ -17,10 +17,10 @@ from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.arrays.sorting import sort
 from tinygrad_de.backends import Array, linalg_errors
 from tinygrad_de.engine.dispatch import apply, pick, promote
-from tinygrad_de.engine.dtypes import FLOAT64
+from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.modes import composite, current_mode, no_grad
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.ops import Primitive, Shape, Spec
+from tinygrad_de.ops import DType, Primitive, Shape, Spec
 from tinygrad_de.ops.primitive import define
 
 
@@ -50,19 +50,22 @@ class LstsqResult(NamedTuple):
 def _lapack(name: str, shapes: Callable[..., list[Shape]], *own_rules: Any, joint_rule: Any = None) -> Primitive:
     """The primitive for a function of `xp.linalg`, whose results for one m x n matrix have `shapes(m, n, ...)`.
 
-    With `irregular`, the vectors of repeated values are `ties.turned`, which the gradient needs.
+    With `irregular`, the vectors of repeated values are `ties.turned`, which the gradient needs. With `by_gram`,
+    float32's accuracy is enough and the vectors' signs do not matter, so the function of that name in `gram` may serve.
     """
 
-    def infer(a: Spec, irregular: bool = False, **options: Any) -> Any:
+    def infer(a: Spec, irregular: bool = False, by_gram: bool = False, **options: Any) -> Any:
         specs = [Spec(a.shape[:-2] + shape, a.dtype) for shape in shapes(*a.shape[-2:], **options)]
         return specs if len(specs) > 1 else specs[0]
 
-    def kernel(xp: Any, a: Array, irregular: bool = False, **options: Any) -> Any:
+    def kernel(xp: Any, a: Array, irregular: bool = False, by_gram: bool = False, **options: Any) -> Any:
         # On NaN or infinity LAPACK may raise, return numbers or never return. Here that matrix's results are NaN.
         finite = xp.isfinite(a).all((-2, -1))
         clean = bool(finite.all())
-        with linalg_errors(xp):
-            found = getattr(xp.linalg, name)(a if clean else xp.where(finite[..., None, None], a, 0), **options)
+        found = getattr(gram, name)(a, **options) if by_gram and clean and gram.suits(xp, a) else None
+        if found is None:
+            with linalg_errors(xp):
+                found = getattr(xp.linalg, name)(a if clean else xp.where(finite[..., None, None], a, 0), **options)
         parts = tuple(found) if isinstance(found, tuple) else (found,)
         if irregular and name == "eigh":
             parts = (parts[0], *ties.turned(xp, *parts))
@@ -176,9 +179,10 @@ def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True) -> A
 def svdvals(x: TensorLike) -> Tensor:
     """The singular values of `svd` alone."""
     x = _matrices(x, "svdvals")
+    options = {"full_matrices": False, "by_gram": x.dtype == FLOAT32}
     if _may_need_gradient(x):
-        return pick(apply(SVD, x, full_matrices=False, compute_uv=True, irregular=x.requires_grad), 1)
-    return apply(SVD, x, full_matrices=False, compute_uv=False)
+        return pick(apply(SVD, x, compute_uv=True, irregular=x.requires_grad, **options), 1)
+    return apply(SVD, x, compute_uv=False, **options)
 
 
 def _rounding_level(a: Tensor) -> float:
@@ -189,14 +193,15 @@ def _rounding_level(a: Tensor) -> float:
     return max(4 * math.sqrt(min(a.shape[-2:])) * ties.epsilon(a), max(a.shape[-2:]) * sys.float_info.epsilon)
 
 
-def _pseudo_inverse(a: Tensor, rcond: float | None, level: float) -> tuple[Tensor, float]:
-    """The pseudo-inverse, and the cutoff that was used."""
+def _pseudo_inverse(given: Tensor, rcond: float | None, dtype: DType) -> tuple[Tensor, float]:
+    """The pseudo-inverse in a dtype, and the cutoff that was used."""
+    a, level = astype(given, dtype), _rounding_level(given)
     cutoff = level if rcond is None or rcond < 0 else float(rcond)
     if cutoff > level and _may_need_gradient(a):  # The primitive's rule takes what is cut off to be 0.
         _, values, rows = svd(a, full_matrices=False)
         kept = rows * (values > cutoff * values[..., :1])[..., None]
         a = (a @ kept.mT) @ kept
-    return apply(PINV, a, rcond=cutoff), cutoff
+    return apply(PINV, a, rcond=cutoff, by_gram=given.dtype == FLOAT32), cutoff
 
 
 @composite
@@ -206,7 +211,7 @@ def pinv(a: TensorLike, rcond: float | None = None, *, rtol: float | None = None
     By default those are the ones that rounding can explain. The gradient is that among matrices of the same rank.
     """
     a = _matrices(a, "pinv")
-    return _pseudo_inverse(a, rtol if rcond is None else rcond, _rounding_level(a))[0]
+    return _pseudo_inverse(a, rtol if rcond is None else rcond, a.dtype)[0]
 
 
 @composite
@@ -220,7 +225,7 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> LstsqResu
     """
     a, b = together(a, b, floating=True)
     columns, wide = as_columns(_matrices(a, "lstsq"), b, "lstsq"), astype(a, FLOAT64)
-    (inverse, cutoff), values = _pseudo_inverse(wide, rcond, _rounding_level(a)), svdvals(a)
+    (inverse, cutoff), values = _pseudo_inverse(a, rcond, FLOAT64), svdvals(a)
     x = inverse @ columns
     x = x + inverse @ (columns - wide @ x)  # The product alone leaves a residual that grows with the condition number.
     residuals = astype(((wide @ x - columns) ** 2).sum(-2), a.dtype)
