@@ -60,7 +60,7 @@ def test_new_sizes_stop_waiting_for_llvm_and_one_that_stays_is_tuned(loads):
     for rows in range(50, 60):
         first = function(x := td.randn(rows, 24)).tolist()
     assert len(loads) == before
-    assert all(function(x).tolist() == first for _ in range(100))
+    assert all(function(x).tolist() == first for _ in range(600))
     assert len(loads) == before + 1
 
 

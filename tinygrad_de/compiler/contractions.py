@@ -28,7 +28,7 @@ def lower_contraction(
 
     def product(values: Sequence[Value]) -> Value:
         parts = [value.arranged(sizes, axes).expression for value, axes in zip(values, sources)]
-        return Value(sizes, Expression("multiply", step.dtype, parts, None, step))
+        return Value(sizes, Expression("multiply", step.dtype, parts, step))
 
     def own_axes(side: int, axes: Shape) -> Shape:
         return tuple(own for axis in axes if (own := sources[side][axis]) is not None)
@@ -36,7 +36,8 @@ def lower_contraction(
     if math.prod(sizes[rank:]) <= 1:
         return reductions.unrolled("sum", product([work.repeated(x, sizes) for x in factors]), rank, step)
     values = [work.stored(x) for x in factors]
-    left, right = (x.detail.strides for x in product(values).expression.inputs)
+    terms = product(values)
+    left, right = (x.views[0].strides for x in terms.expression.inputs)
     user = work.only_user(step)
     folded = user is not None and user.op is movement.OVERLAP_ADD
     unsuited = _unsuited(factors, labels, dict(zip(names, sizes)), user if folded else None)
@@ -62,9 +63,10 @@ def lower_contraction(
             along = max(summed, key=lambda axis: (sizes[axis], axis))
             if min(abs(strides[axis]) for axis in summed if sizes[axis] > 1) >= _FAR_APART:
                 values[side] = _repack(work, factors[side], own_axes(side, (along,)), unit_stride=False)
-    terms = product(values)
+    if any(value.view is not work.values[x].view for value, x in zip(values, factors)):
+        terms = product(values)
     if folded:  # Each tile is added straight into the overlapping windows, which are never stored.
-        total = Expression("sum", step.dtype, [terms.expression], None, step)
+        total = Expression("sum", step.dtype, [terms.expression], step)
         return Piece(Value(step.shape, total), lambda view: view, step, reduced=sizes[rank:], vector=vector)
     order = work.habits.with_innermost(step.shape, choice.axes if vector < rank else ())
     return reductions.reduce(work.timeline, "sum", terms, rank, order, step, vector)
@@ -122,8 +124,8 @@ def _repack(work: Workspace, symbol: Symbol, axes: Shape, unit_stride: bool = Tr
         return as_windows(_repack(work, source, axes[-1:]), symbol)
     if (symbol, axes[-1]) not in work.repacked:
         order = _with_innermost(len(symbol.shape), axes)
-        if symbol.op is movement.EMBED:  # Pad again, straight into the new layout. The first copy may then be dead.
-            copy = work.lower(symbol).store(work.timeline, symbol.device, order)
+        if symbol in work.padded:  # Pad again, straight into the new layout. The first copy may then be dead.
+            copy = work.padded[symbol].store(work.timeline, symbol.device, order)
         else:
             copy = work.timeline.store(work.value(symbol), symbol.device, order)
         work.repacked[symbol, axes[-1]] = copy

@@ -3,36 +3,43 @@
 from __future__ import annotations
 
 import functools
-import math
+import operator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from tinygrad_de.compiler.expressions import Buffer, Expression, View, walk
-from tinygrad_de.compiler.plan import Instruction, Kernel, Launch
+from tinygrad_de.compiler.expressions import Buffer, Expression, View, remembered, walk
+from tinygrad_de.compiler.plan import Instruction, Instructions, Kernel, Launch
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.ops import Shape
 
+_ORDER = operator.attrgetter("order")
 
-class Store(NamedTuple):
+
+class Store:
     """Put `value` at `view`, moved by `shift` if given, and joined to what is there by the primitive `combine`."""
 
-    view: View
-    value: Expression
-    combine: str | None = None
-    shift: Expression | None = None
+    __slots__ = ("combine", "roots", "value", "view", "views")
 
-    def roots(self) -> list[Expression]:
-        return [self.value] if self.shift is None else [self.value, self.shift]
+    def __init__(
+        self, view: View, value: Expression, combine: str | None = None, shift: Expression | None = None
+    ) -> None:
+        self.view = view
+        self.value = value
+        self.combine = combine
+        self.roots = (value,) if shift is None else (value, shift)
+        self.views = value.views if shift is None else value.views + shift.views
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Draft:
     """Stores for every position of `shape`. Views under a reduction have the axes `reduced` after those.
 
     Attributes:
-        open: Whether each store fills a whole buffer once, so that later work can use the value in its place.
+        open: Whether each store fills a whole buffer once. Later stores may then read it, and get the value from a
+            register.
         contraction: Its code is repeated for every register of a tile, so only light work may join it.
         check: In a range check, its bounds. The one store then receives the offending value.
+        unwritten: The buffers that only its own stores read, which therefore never reach memory.
     """
 
     shape: Shape
@@ -45,97 +52,116 @@ class Draft:
     contraction: bool = False
     check: tuple[int, int] | None = None
     weight: int = 0
+    reductions: int = 1
     origins: list[Any] = field(default_factory=list)
-
-    def expressions(self) -> list[Expression]:
-        return walk(root for store in self.stores for root in store.roots())
+    unwritten: tuple[Buffer | None, ...] = ()
 
     def views(self) -> list[View]:
         """Those that it reads."""
-        return [view for store in self.stores for root in store.roots() for view in root.views]
+        return [view for store in self.stores for view in store.views]
 
-    def loads(self) -> list[Expression]:
-        return [x for x in self.expressions() if x.op == "load"]
+    def prune(self, needed: set[Buffer | None]) -> None:
+        """Keep what it takes to fill the `needed` buffers, and add those that are read for that."""
+        kept, read = [], set[Buffer | None]()
+        for store in reversed(self.stores):
+            buffer = store.view.buffer
+            if buffer not in needed and self.check is None:
+                if not self.open or buffer not in read:
+                    continue
+                self.unwritten += (buffer,)
+            kept.append(store)
+            read.update([view.buffer for view in store.views])
+        self.stores = kept[::-1]
+        needed |= read
 
     def launch(self, homes: dict[Buffer, Buffer]) -> Launch:
         """Number the operands and instructions. `homes` maps buffers to the arguments that they overwrite."""
-        expressions = self.expressions()
-        groups = self._merged_axes([store.view for store in self.stores] + self.views())
-        innermost = [group[-1] for group in groups]
-        sizes = self.shape + self.reduced
+        views = [store.view for store in self.stores] + self.views()
+        if self.reduced:  # The result's layout orders the free axes, and the largest array's the reduced ones.
+            views[1:] = sorted(views[1:], key=lambda view: -view.buffer.size if view.buffer else 0)
+        layouts = tuple(dict.fromkeys([view.strides for view in views]))
+        axes, strides_of = _merged_axes(self.shape, self.reduced, layouts, self.vector, self.colliding)
+        in_registers = {store.view: store.value for store in self.stores} if self.open else {}
         operands: dict[tuple[Buffer, Shape], tuple[int, int]] = {}
-        numbers: dict[Instruction, int] = {}
+        numbers: dict[tuple[Any, ...], int] = {}
         positions: dict[Expression, int] = {}
-
-        def strides_of(view: View) -> Shape:
-            strides = view.strides + (0,) * len(self.reduced)
-            return tuple([strides[axis] for axis in innermost])
+        origins = set(self.origins)
 
         def place(view: View) -> tuple[int, int]:
-            assert view.buffer is not None
-            key = homes.get(view.buffer, view.buffer), strides_of(view)
-            number, base = operands.setdefault(key, (len(operands), view.offset))
-            return number, view.offset - base
+            buffer, offset, strides = view
+            assert buffer is not None
+            number, base = operands.setdefault(
+                (homes.get(buffer, buffer), strides_of[strides]), (len(operands), offset)
+            )
+            return number, offset - base
 
-        for x in expressions:
-            inputs = tuple([positions[y] for y in x.inputs])
-            if x.op == "load":
-                instruction = Instruction(x.op, x.dtype, inputs, *place(x.detail))
-            elif x.op == "index":
-                instruction = Instruction(x.op, x.dtype, inputs, offset=x.detail.offset, strides=strides_of(x.detail))
-            elif x.op == "mix":
-                instruction = Instruction(x.op, x.dtype, inputs, matrices=x.detail[0], cells=x.detail[1])
+        # An instruction starts as the plain tuple of its first fields, which is quicker to make and to hash.
+        for x in walk([root for store in self.stores for root in store.roots]):
+            view = x.view
+            fields: tuple[Any, ...] = x.op, x.dtype, tuple(map(positions.__getitem__, x.inputs)) if x.inputs else ()
+            if view is None:
+                fields += () if x.constant is None else (-1, 0, None, x.constant)
+            elif view in in_registers:
+                positions[x] = positions[in_registers[view]]
+                continue
+            elif view.buffer is None:
+                fields += (-1, view.offset, None, None, strides_of[view.strides])
             else:
-                instruction = Instruction(x.op, x.dtype, inputs, number=x.detail)
-            positions[x] = numbers.setdefault(instruction, len(numbers))
+                fields += place(view)
+            positions[x] = numbers.setdefault(fields, len(numbers))
+            origins.add(x.origin)
         instructions = list(numbers)
         for store in self.stores:
-            inputs = tuple(positions[root] for root in store.roots())
-            if self.check is None:
-                instructions.append(Instruction("store", store.value.dtype, inputs, *place(store.view), store.combine))
-            else:
+            inputs = tuple(map(positions.__getitem__, store.roots))
+            if self.check is not None:
                 instructions.append(Instruction("check", INT64, inputs, place(store.view)[0], bounds=self.check))
-        kernel = Kernel(
-            tuple(math.prod(sizes[axis] for axis in group) for group in groups),
-            sum(group[0] >= len(self.shape) for group in groups),
-            tuple((buffer.dtype, strides) for buffer, strides in operands),
-            _shared(tuple(instructions)),
-            frozenset(number for number, group in enumerate(groups) if group[0] in self.colliding),
-            next((number for number, group in enumerate(groups) if self.vector in group), None),
-        )
-        origins = dict.fromkeys([x.origin for x in expressions if x.origin is not None] + self.origins)
+            elif store.view.buffer not in self.unwritten:
+                instructions.append(("store", store.value.dtype, inputs, *place(store.view), store.combine))
+        sizes, reduced, colliding, vector = axes
+        types = tuple([(buffer.dtype, strides) for buffer, strides in operands])
+        kernel = Kernel(sizes, reduced, types, _shared(tuple(instructions)), colliding, vector)
         arguments = [(buffer, base) for (buffer, _), (_, base) in operands.items()]
-        return Launch(kernel, arguments, self.device, sorted(origins, key=lambda symbol: symbol.order))
+        return Launch(kernel, arguments, self.device, sorted(origins - {None}, key=_ORDER))
 
-    def _merged_axes(self, views: list[View]) -> list[list[int]]:
-        """The axes in memory order, in groups that every view walks as one axis."""
-        sizes, rank = self.shape + self.reduced, len(self.shape)
-        if len(sizes) < 2:
-            return [[axis] for axis, size in enumerate(sizes) if size > 1]
-        largest_first = (
-            sorted(views, key=lambda view: -(view.buffer.size if view.buffer else 0)) if self.reduced else []
-        )
-        groups: list[list[int]] = []
-        for axes, guides in ((range(rank), views), (range(rank, len(sizes)), largest_first)):
-            padded = dict.fromkeys([view.strides + (0,) * (len(sizes) - len(view.strides)) for view in guides])
-            columns = list(zip(*padded))
-            steps = {axis: abs(next(filter(None, columns[axis]), 0)) for axis in axes if sizes[axis] > 1}
-            previous = None
-            for axis in sorted(steps, key=lambda axis: -steps[axis]):
-                if (
-                    previous is not None
-                    and previous != self.vector
-                    and (previous in self.colliding) == (axis in self.colliding)
-                    and columns[previous] == tuple([stride * sizes[axis] for stride in columns[axis]])
-                ):
-                    groups[-1].append(axis)
-                else:
-                    groups.append([axis])
-                previous = axis
-        return groups
+
+@remembered
+def _merged_axes(
+    shape: Shape, reduced: Shape, layouts: tuple[Shape, ...], vector: int | None, colliding: frozenset[int]
+) -> tuple[tuple[Shape, int, frozenset[int], int | None], dict[Shape, Shape]]:
+    """Put the axes in memory order, and merge those that all the strides in `layouts` walk as one.
+
+    Returns the kernel's sizes, reduced, colliding and vector; and what becomes of each layout.
+    """
+    sizes, rank = shape + reduced, len(shape)
+    padded = [strides + (0,) * (len(sizes) - len(strides)) for strides in layouts]
+    columns = list(zip(*padded))
+    steps = [-abs(next(filter(None, column), 0)) for column in columns]
+    merged: list[int] = []
+    innermost: list[int] = []
+    for axis in (*sorted(range(rank), key=steps.__getitem__), *sorted(range(rank, len(sizes)), key=steps.__getitem__)):
+        size, previous = sizes[axis], innermost[-1] if innermost else None
+        if size == 1:
+            continue
+        if (
+            previous is not None
+            and previous != vector
+            and (previous < rank, previous in colliding) == (axis < rank, axis in colliding)
+            and columns[previous] == tuple([stride * size for stride in columns[axis]])
+        ):
+            size *= merged.pop()
+            innermost.pop()
+        merged.append(size)
+        innermost.append(axis)
+    axes = (
+        tuple(merged),
+        len([axis for axis in innermost if axis >= rank]),
+        frozenset([number for number, axis in enumerate(innermost) if axis in colliding]),
+        innermost.index(vector) if vector in innermost else None,
+    )
+    return axes, {old: tuple(map(strides.__getitem__, innermost)) for old, strides in zip(layouts, padded)}
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
+def _shared(instructions: tuple[tuple[Any, ...], ...]) -> Instructions:
     """One copy for all sizes of a kernel. The garbage collector would visit each copy again and again."""
-    return instructions
+    return Instructions(Instruction(*fields) for fields in instructions)

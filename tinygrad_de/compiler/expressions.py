@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +15,11 @@ from tinygrad_de.ops.elementwise import TRANSCENDENTAL
 _COSTS = dict.fromkeys(TRANSCENDENTAL, 20) | {"divide": 4, "sqrt": 4, "mix": 200}
 
 
-@dataclass(eq=False)
+remembered = functools.lru_cache(maxsize=2048)
+"""For functions of shapes and strides. A program asks about the same few again and again."""
+
+
+@dataclass(eq=False, slots=True)
 class Buffer:
     """A block of `size` elements. `Plan` says where it lives."""
 
@@ -33,29 +39,46 @@ class View(NamedTuple):
 class Expression:
     """One element, as a function of its position.
 
-    `op` is an elementwise primitive's name, or one of: "literal" (`detail` is the number), "index" and "load"
-    (`detail` is a View; a load's one input, if any, is added to the offset), and "sum", "max" and "min".
-    `weight` estimates the instructions in it, `views` are all those in it, and `origin` is the traced step
-    that it came from.
+    Attributes:
+        op: An elementwise primitive's name, "literal", "index", "load", "mix", "sum", "max" or "min".
+        inputs: A load's one input, if any, is added to its offset.
+        origin: The traced step that it came from.
+        view: Of an index or a load.
+        constant: A literal's number, or the matrices and cells of a mix.
+        views: All those in it.
+        weight: Roughly the number of instructions in it.
     """
 
-    __slots__ = ("detail", "dtype", "inputs", "op", "origin", "views", "weight")
+    __slots__ = ("constant", "dtype", "inputs", "op", "origin", "view", "views", "weight")
 
     def __init__(
-        self, op: str, dtype: DType, inputs: Sequence[Expression] = (), detail: Any = None, origin: Any = None
+        self,
+        op: str,
+        dtype: DType,
+        inputs: Sequence[Expression] = (),
+        origin: Any = None,
+        view: View | None = None,
+        constant: Any = None,
     ) -> None:
-        self.op, self.dtype, self.inputs, self.detail, self.origin = op, dtype, tuple(inputs), detail, origin
+        self.op = op
+        self.dtype = dtype
+        self.inputs = inputs
+        self.origin = origin
+        self.view = view
+        self.constant = constant
         weight = _COSTS.get(op, 1) if inputs else 0
         views: tuple[View, ...] = ()
         for x in inputs:
-            weight, views = weight + x.weight, views + x.views
-        if type(detail) is View:
-            views += (detail,)
+            weight += x.weight
+            views += x.views
+        if view is not None:
+            views += (view,)
         self.weight: int = weight
         self.views: tuple[View, ...] = views if len(views) <= 8 else tuple(dict.fromkeys(views))
 
-    def with_inputs(self, inputs: Sequence[Expression], detail: Any) -> Expression:
-        return Expression(self.op, self.dtype, inputs, detail, self.origin)
+
+def literal(number: Any, dtype: DType) -> Expression:
+    return Expression("literal", dtype, constant=number)
 
 
 def cost_of(op: str) -> int:
@@ -79,47 +102,54 @@ def walk(roots: Iterable[Expression]) -> list[Expression]:
     return list(found)
 
 
-def rewrite(root: Expression, change: Callable[[Expression], Expression]) -> Expression:
-    """Rebuild an expression, passing each part that has a view through `change`."""
-    if not root.inputs or not root.views:
-        return change(root) if root.views else root
+def rewrite(root: Expression, change: Callable[[Expression, View, Sequence[Expression]], Expression]) -> Expression:
+    """Rebuild an expression. Each part that has a view becomes `change(part, view, its new inputs)`."""
     rebuilt: dict[Expression, Expression] = {}
-    for old in walk([root]):
-        new = old.with_inputs([rebuilt[x] for x in old.inputs], old.detail) if old.inputs and old.views else old
-        rebuilt[old] = change(new) if type(new.detail) is View else new
+    for x in walk([root]):
+        inputs = [rebuilt[y] for y in x.inputs] if x.inputs else ()
+        if x.view is not None:
+            rebuilt[x] = change(x, x.view, inputs)
+        else:
+            rebuilt[x] = Expression(x.op, x.dtype, inputs, x.origin, None, x.constant) if x.views else x
     return rebuilt[root]
 
 
-class Value(NamedTuple):
-    """An array that has not necessarily been stored."""
+class Value:
+    """An array that has not necessarily been stored. `view` is where its elements lie, if they are in memory."""
 
-    shape: Shape
-    expression: Expression
+    __slots__ = ("expression", "shape", "view")
+
+    def __init__(self, shape: Shape, expression: Expression) -> None:
+        self.shape = shape
+        self.expression = expression
+        self.view = expression.view if expression.op == "load" and not expression.inputs else None
 
     @staticmethod
     def of(view: View, shape: Shape) -> Value:
         assert view.buffer is not None
-        return Value(shape, Expression("load", view.buffer.dtype, (), view))
-
-    @property
-    def view(self) -> View | None:
-        """Where the elements lie, if they are in memory as they are."""
-        return self.expression.detail if self.expression.op == "load" and not self.expression.inputs else None
+        return Value(shape, Expression("load", view.buffer.dtype, (), None, view))
 
     def moved(self, shape: Shape, move: Callable[[View], View]) -> Value:
-        return Value(shape, rewrite(self.expression, lambda x: x.with_inputs(x.inputs, move(x.detail))))
+        root = self.expression
+        if self.view is not None:
+            root = Expression("load", root.dtype, (), None, move(self.view))
+        elif root.views:
+            root = rewrite(root, lambda x, view, inputs: Expression(x.op, x.dtype, inputs, x.origin, move(view)))
+        return Value(shape, root)
 
     def arranged(self, shape: Shape, sources: Sequence[int | None]) -> Value:
         """Axis i of the result is axis `sources[i]` of this value, or repeats it where that is None."""
-        kept = [None if axis is None or self.shape[axis] == 1 else axis for axis in sources]
-        return self.moved(
-            shape, lambda v: View(v.buffer, v.offset, tuple([0 if axis is None else v.strides[axis] for axis in kept]))
-        )
+        old, wanted = self.shape, tuple(sources)
+        if shape == old and wanted == tuple(range(len(old))):
+            return self
+        return self.moved(shape, lambda v: View(v.buffer, v.offset, _arranged_strides(old, v.strides, wanted)))
 
     def broadcast(self, shape: Shape) -> Value:
-        if shape == self.shape:
+        old = self.shape
+        if shape == old:
             return self
-        return self.arranged(shape, [*[None] * (len(shape) - len(self.shape)), *range(len(self.shape))])
+        sources = (None,) * (len(shape) - len(old)) + tuple(range(len(old)))
+        return self.moved(shape, lambda v: View(v.buffer, v.offset, _arranged_strides(old, v.strides, sources)))
 
     def reshaped(self, shape: Shape) -> Value | None:
         """None if some view's axes would have to merge and are not adjacent in memory."""
@@ -128,23 +158,38 @@ class Value(NamedTuple):
             return None
         return self.moved(shape, lambda v: View(v.buffer, v.offset, strides[v.strides] or ()))
 
-    def layouts(self) -> list[Shape]:
-        """The order of the axes, outermost first, in each array of full size that this value reads."""
-        views = [v for v in self.expression.views if v.buffer is not None]
-        return [order_of(self.shape, v) for v in views if extent(self.shape, v.strides) == math.prod(self.shape)]
+    def large_views(self) -> list[View]:
+        """Those of arrays of its own size."""
+        return full_views(self.shape, self.expression.views)
+
+
+def full_views(shape: Shape, views: Iterable[View]) -> list[View]:
+    """Those that read another element at each position."""
+    return [view for view in views if _is_full(shape, view.strides) and view.buffer is not None]
+
+
+@remembered
+def _is_full(shape: Shape, strides: Shape) -> bool:
+    return extent(shape, strides) == math.prod(shape)
 
 
 def extent(shape: Shape, strides: Shape) -> int:
     """How many positions a view distinguishes."""
-    return math.prod([size for size, stride in zip(shape, strides) if stride])
+    return math.prod(itertools.compress(shape, strides))
 
 
 def order_of(shape: Shape, view: View) -> Shape:
     """The axes by falling stride, after those of size 1."""
-    return tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(view.strides[axis]))))
+    return _order_of(shape, view.strides)
 
 
-def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+@remembered
+def _order_of(shape: Shape, strides: Shape) -> Shape:
+    return tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(strides[axis]))))
+
+
+@remembered
+def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
     """Strides without gaps for axes that lie in `order`, outermost first. Axes of size 1 get stride 0."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
@@ -153,11 +198,17 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
+@remembered
+def _arranged_strides(shape: Shape, strides: Shape, sources: tuple[int | None, ...]) -> Shape:
+    return tuple([0 if axis is None or shape[axis] == 1 else strides[axis] for axis in sources])
+
+
 def sliced(view: View, starts: Shape, steps: Shape, shape: Shape) -> View:
     offset = view.offset + sum(start * stride for start, stride in zip(starts, view.strides))
     return View(view.buffer, offset, tuple(s * step * (n > 1) for s, step, n in zip(view.strides, steps, shape)))
 
 
+@remembered
 def _reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     axes = [(size, stride) for size, stride in zip(old, strides) if size > 1]
     result, left, step = [], 1, 0

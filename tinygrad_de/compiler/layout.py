@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tinygrad_de.compiler.expressions import Value
+from tinygrad_de.compiler.expressions import Value, extent, order_of
 from tinygrad_de.ops import Shape
 
 _TRANSPOSE = 0.6
 _ADD_LANES = 4.0
 _STREAMING = 1.08  # Along a summed axis both factors are loaded as vectors, which strains the caches.
+_ONE_REGISTER = 1.8  # A tile that is one register wide loads a scalar for each multiply-add.
 _SUMMED_AT_ONCE = 1024
 _LARGEST_PARTIAL = 1 << 18
 
@@ -32,12 +33,14 @@ class Habits:
         return choices[self.attempt]
 
     def notice(self, value: Value) -> None:
-        for order in value.layouts()[:1] if len(value.shape) > 1 and value.view else ():
-            self.orders[value.shape] = order
+        if value.view is not None and len(value.shape) > 1 and value.large_views():
+            self.orders[value.shape] = order_of(value.shape, value.view)
 
     def order_for(self, value: Value) -> Shape:
         """The layout of what a value reads, or the usual one where that leaves a choice."""
-        layouts, usual = value.layouts(), self.orders.get(value.shape, tuple(range(len(value.shape))))
+        shape = value.shape
+        usual = self.orders.get(shape) or tuple(range(len(shape)))
+        layouts = [order_of(shape, view) for view in value.large_views()] if len(shape) > 1 else []
         return usual if not layouts or usual in layouts else layouts[0]
 
     def with_innermost(self, shape: Shape, inner: Shape) -> Shape:
@@ -68,35 +71,32 @@ def rank_vectors(
     would like the result with one axis innermost, that is `wanted`.
     """
     work, results = math.prod(sizes), math.prod(sizes[:rank])
+    reuses = [work / extent(sizes, side) for side in strides]
+    # Each axis under its strides in both factors, to find the one that continues another.
+    axes = [axis for axis, size in enumerate(sizes) if size > 1]
+    left, right = strides
+    by_strides = {(axis < rank, left[axis], right[axis]): axis for axis in reversed(axes) if axis not in unsuited}
     choices = []
-    for axis in (axis for axis, size in enumerate(sizes) if size > 1):
-        run = _run_ending_at(axis, sizes, rank, strides, unsuited)
-        length = math.prod(sizes[member] for member in run)
-        repack = tuple(side[axis] not in (0, 1) for side in strides)
-        # With a single result for each loaded vector, loads set the pace.
-        loaded = [side for side in strides if side[axis]]
-        reuse = min(work / math.prod(n for n, stride in zip(sizes, side) if stride) for side in loaded or strides)
-        cost = work / length * math.ceil(length / lanes) / 2 * (1 + 1 / reuse**2) * (1 + 0.8 * (length <= lanes))
-        cost += _TRANSPOSE * sum(repack_size(side, run) for side in (0, 1) if repack[side])
+    for axis in [axis for axis in axes if axis not in unsuited] or axes:
+        run: Shape = (axis,)
+        length = sizes[axis]
+        while (outer := by_strides.get((axis < rank, left[axis] * length, right[axis] * length), axis)) not in run:
+            run, length = (outer, *run), length * sizes[outer]
+        repack = left[axis] not in (0, 1), right[axis] not in (0, 1)
+        reuse = min([uses for uses, side in zip(reuses, strides) if side[axis]] or reuses)
+        cost = work / length * math.ceil(length / lanes) / 2
+        cost *= 1 + 1 / reuse**2  # With a single result for each loaded vector, loads set the pace.
+        if length <= lanes:
+            cost *= _ONE_REGISTER
+        for side in (0, 1):
+            if repack[side]:
+                cost += _TRANSPOSE * repack_size(side, run)
         if axis >= rank:
             cost = cost * _STREAMING + results * _ADD_LANES
         elif wanted is not None and axis != wanted:
             cost += results * 2 * _TRANSPOSE
         choices.append(Choice(cost, run, repack))
-    suited = [choice for choice in choices if choice.axes[-1] not in unsuited]
-    return sorted(suited or choices, key=lambda choice: (choice.cost, -choice.axes[-1]))
-
-
-def _run_ending_at(axis: int, sizes: Shape, rank: int, strides: tuple[Shape, Shape], unsuited: frozenset[int]) -> Shape:
-    """The axis, after those that both factors walk as its continuation."""
-    run = [axis]
-    kin = [other for other in (range(rank) if axis < rank else range(rank, len(sizes))) if other not in unsuited]
-    while True:
-        wanted = [side[run[0]] * sizes[run[0]] for side in strides]
-        found = [x for x in kin if sizes[x] > 1 and x not in run and [side[x] for side in strides] == wanted]
-        if not found:
-            return tuple(run)
-        run.insert(0, found[0])
+    return sorted(choices, key=lambda choice: (choice.cost, -choice.axes[-1]))
 
 
 def split_count(outer: int, summed: int, results: int, far_apart: bool) -> int:

@@ -56,7 +56,7 @@ def lower_loop(
     for (symbol, _), copy in trial.repacked.items():
         if symbol in trial.invariant:
             position = trial.program.inputs.index(symbol)
-            outer[position - carried] = _copy(work, inputs[position], copy.layouts()[0])
+            outer[position - carried] = _copy(work, inputs[position], order_of(copy.shape, copy.large_views()[0]))
     plans: dict[int, tuple[Plan, list[View]]] = {
         size: lower_body(size, orders, {i: i for i in range(carried)}, trial=False).finish()
         for size in dict.fromkeys(stop - start for start, stop in itertools.pairwise(cuts))

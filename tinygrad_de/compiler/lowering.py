@@ -13,7 +13,7 @@ from typing import Any
 from tinygrad_de.compiler import reductions
 from tinygrad_de.compiler.contractions import as_windows, lower_contraction
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, sliced
+from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, literal, sliced
 from tinygrad_de.compiler.layout import Habits
 from tinygrad_de.compiler.loops import lower_loop
 from tinygrad_de.compiler.mixing import lower_mix
@@ -24,7 +24,7 @@ from tinygrad_de.compiler.writing import lower_write
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape, Spec, movement
-from tinygrad_de.ops.elementwise import ADD
+from tinygrad_de.ops.elementwise import ADD, WHERE
 from tinygrad_de.programs.program import Program
 
 _ATTEMPTS = 2
@@ -66,45 +66,61 @@ class Lowering(Workspace):
 
     def lower(self, step: Symbol) -> Any:
         family = step.op.family
-        if step.size == 0 and not step.parts and family != "pick":
-            return Value(step.shape, Expression("literal", step.dtype, (), 0))
+        if 0 in step.shape and not step.parts and family != "pick":
+            return Value(step.shape, literal(0, step.dtype))
+        if family == "elementwise":
+            return self._elementwise(step)
         method = getattr(self, f"_{step.op.name if family in ('movement', 'source', 'indexing') else family}")
         return method(step, *step.inputs, **step.attributes)
 
-    def _elementwise(self, step: Symbol, *inputs: Symbol, **_: Any) -> Value | Scattered:
+    def _elementwise(self, step: Symbol) -> Value | Scattered:
+        shape, parts = step.shape, []
+        for x in step.inputs:
+            if type(self.values[x]) is Scattered and (pieces := self._on_pieces(step)):
+                return pieces
+        for x in step.inputs:
+            parts.append((self.value(x) if x.shape == shape else self.repeated(x, shape).broadcast(shape)).expression)
+        return Value(shape, Expression(step.op.name, step.dtype, parts, step))
+
+    def _on_pieces(self, step: Symbol) -> Value | Scattered | None:
+        """An elementwise step on arrays that are made of pieces, if those need not be stored first."""
+        inputs = step.inputs
         if step.op is ADD and all(self._is_open_sum(x, step) for x in inputs) and inputs[0] is not inputs[1]:
-            left, right = (self.values[x] for x in inputs)
-            left.pieces.extend(right.pieces)
+            left: Scattered = self.values[inputs[0]]
+            left.pieces.extend(self.values[inputs[1]].pieces)
             # What the pieces read stays in memory until they are stored.
-            large = (
-                math.prod(piece.value.shape) >= max(LARGE, step.size // 4) for piece in left.pieces[-_MOST_PIECES:]
-            )
-            return left.store(self.timeline, step.device) if sum(large) == _MOST_PIECES else left  # type: ignore[no-any-return]
+            sizes = [math.prod(piece.value.shape) for piece in left.pieces[-_MOST_PIECES:]]
+            many = len(sizes) == _MOST_PIECES and min(sizes) >= max(LARGE, step.size // 4)
+            return left.store(self.timeline, step.device) if many else left
+        if step.op is WHERE and _is_frame(*inputs) and isinstance(padded := self.values[inputs[1]], Scattered):
+            return padded._replace(background=self.repeated(inputs[2], step.shape))
         tiling = next((x for x in inputs if self._is_open_sum(x, step) and self.values[x].is_permutation()), None)
-        if tiling is not None:  # Every element is written once, so this step can be done on the way.
-            scattered, piece = self.values[tiling], self.values[tiling].pieces[0]
-            values = [
-                piece.value
-                if x is tiling
-                else self.repeated(x, step.shape).broadcast(step.shape).moved(piece.value.shape, piece.place)
-                for x in inputs
-            ]
-            result = Expression(step.op.name, step.dtype, [value.expression for value in values], None, step)
-            if result.weight < HEAVIEST_EXPRESSION:
-                return scattered._replace(pieces=[piece._replace(value=Value(piece.value.shape, result))])  # type: ignore[no-any-return]
-        parts = [self.repeated(x, step.shape).broadcast(step.shape).expression for x in inputs]
-        return Value(step.shape, Expression(step.op.name, step.dtype, parts, None, step))
+        if tiling is None:
+            return None
+        # Every element is written once, so this step can be done on the way.
+        scattered: Scattered = self.values[tiling]
+        piece = scattered.pieces[0]
+        values = [
+            piece.value
+            if x is tiling
+            else self.repeated(x, step.shape).broadcast(step.shape).moved(piece.value.shape, piece.place)
+            for x in inputs
+        ]
+        result = Expression(step.op.name, step.dtype, [value.expression for value in values], step)
+        if result.weight >= HEAVIEST_EXPRESSION:
+            return None
+        return scattered._replace(pieces=[piece._replace(value=Value(piece.value.shape, result))])
 
     def _is_open_sum(self, symbol: Symbol, user: Symbol) -> bool:
         value = self.values[symbol]
         alone = self.only_user(symbol) is user and symbol.shape == user.shape
-        return alone and isinstance(value, Scattered) and value.pieces[0].combine == "add"
+        return alone and isinstance(value, Scattered) and value.is_sum()
 
     def _literal(self, step: Symbol, value: Any, **_: Any) -> Value:
-        return Value((), Expression("literal", step.dtype, (), value))
+        return Value((), literal(value, step.dtype))
 
     def _iota(self, step: Symbol, **_: Any) -> Value:
-        return Value(step.shape, Expression("index", step.dtype, (), View(None, 0, dense_strides(step.shape))))
+        return Value(step.shape, Expression("index", step.dtype, view=View(None, 0, dense_strides(step.shape))))
 
     def _pick(self, step: Symbol, results: Symbol, index: int) -> Any:
         return self.values[results][index]
@@ -122,7 +138,7 @@ class Lowering(Workspace):
     def _dense_for(self, value: Value, step: Symbol) -> Value:
         """A copy that can take `step`'s shape, keeping the innermost axis if it stays whole."""
         inner, everything = self.habits.order_for(value)[-1], range(len(value.shape))
-        order = [axis for axis in everything if axis != inner] + [inner]
+        order = (*[axis for axis in everything if axis != inner], inner)
         trial = Value.of(View(Buffer(step.dtype, 0, ""), 0, dense_strides(value.shape, order)), value.shape)
         return self.timeline.store(value, step.device, order if trial.reshaped(step.shape) else everything)
 
@@ -168,11 +184,11 @@ class Lowering(Workspace):
 
     def _gather(self, step: Symbol, x: Symbol, index: Symbol) -> Value:
         if x.size == 0:  # Only reached after a failed check.
-            return Value(step.shape, Expression("literal", step.dtype, (), 0))
+            return Value(step.shape, literal(0, step.dtype))
         buffer, offset, strides = self.view(x)
         shift = scaled(self._rows(index, step.shape), x.shape[0], strides[0])
         view = View(buffer, offset, (0,) * len(index.shape) + strides[1:])
-        return Value(step.shape, Expression("load", step.dtype, [shift], view, step))
+        return Value(step.shape, Expression("load", step.dtype, [shift], step, view))
 
     def _rows(self, index: Symbol, shape: Shape) -> Expression:
         rank = len(index.shape)
@@ -225,6 +241,15 @@ class Lowering(Workspace):
     _loop = lower_loop
 
     _mix = lower_mix
+
+
+def _is_frame(inside: Symbol, padded: Symbol, background: Symbol) -> bool:
+    """Whether a `where` puts one number around a box, as padding with a constant does."""
+    if not (inside.op is padded.op is movement.EMBED and inside.attributes == padded.attributes) or background.shape:
+        return False
+    mask = inside.inputs[0]
+    truth = mask.inputs[0] if mask.op is movement.BROADCAST else mask
+    return mask.shape == padded.inputs[0].shape and truth.op is movement.LITERAL and bool(truth.attributes["value"])
 
 
 def _innermost(value: Value) -> int:

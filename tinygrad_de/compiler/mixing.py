@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from tinygrad_de.compiler.drafts import Draft, Store
 from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides
+from tinygrad_de.compiler.plan import Mix
 from tinygrad_de.compiler.workspace import Workspace
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Primitive, Shape, Spec
@@ -34,6 +35,6 @@ def lower_mix(work: Workspace, step: Symbol, x: Symbol, factors: Factors, order:
         size, strides = count * count * plane, (*strides[:-2], count * plane, plane)
     buffer = Buffer(step.dtype, size, step.device)
     first = Value.of(source._replace(strides=source.strides[:-2]), lead).expression
-    mixed = Expression("mix", step.dtype, [first], (factors, source.strides[-2:] + strides[-2:]), step)
+    mixed = Expression("mix", step.dtype, [first], step, constant=Mix(factors, source.strides[-2:] + strides[-2:]))
     work.timeline.add(Draft(lead, [Store(View(buffer, 0, strides[:-2]), mixed)], step.device))
     return Value.of(View(buffer, 0, strides), step.shape)

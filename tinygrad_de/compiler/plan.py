@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from tinygrad_de.compiler.expressions import Buffer, View
+from tinygrad_de.compiler.expressions import Buffer, View, remembered
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import DType, Shape
 
@@ -23,6 +24,13 @@ class Given(NamedTuple):
     position: int
 
 
+class Mix(NamedTuple):
+    """See `mixing.py`. The load and the store are the first of two squares, whose strides are `cells`."""
+
+    matrices: tuple[tuple[tuple[float, ...], ...], ...]
+    cells: Shape
+
+
 class Instruction(NamedTuple):
     """One scalar operation. `inputs` are positions of earlier instructions.
 
@@ -30,14 +38,13 @@ class Instruction(NamedTuple):
     op               fields                     meaning
     ===============  =========================  =================================================================
     a primitive                                 that elementwise primitive
-    literal          number
+    literal          constant
     index            offset, strides            offset + sum(position * strides)
     load             operand, offset            an input, if any, is added to the offset
     sum, max, min                               its input, combined over the reduced axes; a GPU's kernel has one
     store            operand, offset, combine   the first input is the value, a second is added to the offset;
                                                 `combine` is None, or the primitive that joins it to what is there
-    mix              matrices, cells            see `mixing.py`. It stands between one load and one store, which
-                                                are the first of two squares; `cells` are the strides of those
+    mix              constant                   a `Mix`. It stands between one load and one store
     check            operand, bounds            unless low <= input < high, put the input in the operand and fail
     ===============  =========================  =================================================================
 
@@ -50,11 +57,20 @@ class Instruction(NamedTuple):
     operand: int = -1
     offset: int = 0
     combine: str | None = None
-    number: Any = None
+    constant: Any = None
     strides: Shape = ()
     bounds: Shape = ()
-    matrices: Any = None
-    cells: Shape = ()
+
+
+class Instructions(tuple[Instruction, ...]):
+    """They remember their hash. Kernels are looked up often, and many share their instructions."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Kernel(NamedTuple):
@@ -78,6 +94,11 @@ class Kernel(NamedTuple):
         """Of a load, a store or an index. Other instructions have none."""
         return self.operands[x.operand][1] if x.op in ("load", "store") else x.strides
 
+    def outline(self) -> Kernel:
+        """What all sizes of a kernel share: a size or an operand's stride is 0, 1, or 2 for any other number."""
+        operands = tuple([(dtype, _outlined(strides)) for dtype, strides in self.operands])
+        return Kernel(_outlined(self.sizes), self.reduced, operands, *self[3:])
+
     def axes_of(self) -> list[frozenset[int]]:
         """For each instruction, the axes along which its value varies."""
         found: list[frozenset[int]] = []
@@ -100,7 +121,12 @@ class Kernel(NamedTuple):
         return term.inputs if term.op == "multiply" and plain and term.dtype.kind == "f" else ()
 
 
-@dataclass(eq=False)
+@remembered
+def _outlined(numbers: Shape) -> Shape:
+    return tuple([number if number in (0, 1) else 2 for number in numbers])
+
+
+@dataclass(eq=False, slots=True)
 class Launch:
     """Run a kernel. `arguments` give each operand's buffer and offset, and `origins` the traced steps fused into it."""
 
@@ -115,13 +141,15 @@ class Launch:
     def can_reuse(self, old: Buffer, new: Buffer) -> bool:
         """Whether this writes all of `new`, each element just where it has read `old`."""
         kernel, accesses = self.kernel, set()
+        if kernel.reduced or not old.size == new.size == math.prod(kernel.sizes):
+            return False
         for x in kernel.instructions:
             buffer, offset = self.arguments[x.operand] if x.op in ("load", "store") else (None, 0)
             if buffer is old or buffer is new:
                 if (x.op, len(x.inputs)) != (("load", 0) if buffer is old else ("store", 1)):
                     return False
                 accesses.add((offset + x.offset, kernel.operands[x.operand]))
-        return len(accesses) == 1 and not kernel.reduced and old.size == new.size == math.prod(kernel.sizes)
+        return len(accesses) == 1
 
 
 @dataclass(eq=False)
@@ -186,22 +214,22 @@ class Plan:
 
     def __post_init__(self) -> None:
         """Give each buffer the smallest gap that fits, and take it back after its last use."""
-        given = set(self.arguments)
-        last_use: dict[Buffer, Step | None] = {buffer: step for step in self.steps for buffer in step.buffers()}
+        given, offsets = set(self.arguments), self.offsets
+        uses = [[buffer for buffer in dict.fromkeys(step.buffers()) if buffer not in given] for step in self.steps]
+        last_use = {buffer: step for step, used in zip(self.steps, uses) for buffer in used}
         gaps: dict[str, list[tuple[int, int]]] = {}
-        for step in self.steps:
-            used = [buffer for buffer in dict.fromkeys(step.buffers()) if buffer not in given]
+        for step, used in zip(self.steps, uses):
+            spent = [buffer for buffer in used if last_use[buffer] is step]
             for buffer in used:
-                if buffer not in self.offsets:
-                    spent = [x for x in used if x in self.offsets and last_use[x] is step and x is not buffer]
-                    old = next((x for x in spent if isinstance(step, Launch) and step.can_reuse(x, buffer)), None)
-                    if old is None:
-                        self.offsets[buffer] = self._take(gaps.setdefault(buffer.device, []), buffer)
+                if buffer not in offsets:
+                    olds = [old for old in spent if old in offsets] if isinstance(step, Launch) else []
+                    if old := next((old for old in olds if step.can_reuse(old, buffer)), None):  # type: ignore[union-attr]
+                        offsets[buffer] = offsets[old]
+                        spent.remove(old)
                     else:
-                        self.offsets[buffer], last_use[old] = self.offsets[old], None
-            for buffer in used:
-                if last_use[buffer] is step:
-                    _give_back(gaps[buffer.device], self.offsets[buffer], self.offsets[buffer] + _bytes(buffer))
+                        offsets[buffer] = self._take(gaps.setdefault(buffer.device, []), buffer)
+            for buffer in spent:
+                _give_back(gaps[buffer.device], offsets[buffer], offsets[buffer] + _bytes(buffer))
 
     def _take(self, gaps: list[tuple[int, int]], buffer: Buffer) -> int:
         need, top = _bytes(buffer), self.arena_sizes.get(buffer.device, 0)

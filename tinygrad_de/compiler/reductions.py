@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Expression, Value, View, sliced
+from tinygrad_de.compiler.expressions import Expression, Value, View, literal, sliced
 from tinygrad_de.compiler.fusion import Timeline, new_view
 from tinygrad_de.compiler.layout import split_count
 from tinygrad_de.compiler.plan import REDUCTIONS
@@ -32,10 +32,8 @@ def unrolled(op: str, terms: Value, rank: int, origin: Symbol) -> Value | None:
         return terms.moved(shape, fix).expression
 
     dtype = terms.expression.dtype
-    parts = [term(position) for position in itertools.product(*map(range, sizes))] or [
-        Expression("literal", dtype, (), 0)
-    ]
-    return Value(shape, functools.reduce(lambda a, b: Expression(REDUCTIONS[op], dtype, (a, b), None, origin), parts))
+    parts = [term(position) for position in itertools.product(*map(range, sizes))] or [literal(0, dtype)]
+    return Value(shape, functools.reduce(lambda a, b: Expression(REDUCTIONS[op], dtype, (a, b), origin), parts))
 
 
 def reduce(
@@ -79,7 +77,7 @@ def reduce(
         lambda view: view._replace(offset=view.offset + count * size * view.strides[outer]),
     )
     both = [total.expression, reduce(timeline, op, tail, rank, order, origin, vector).expression]
-    return Value(shape, Expression(REDUCTIONS[op], origin.dtype, both, None, origin))
+    return Value(shape, Expression(REDUCTIONS[op], origin.dtype, both, origin))
 
 
 def _reduce_once(
@@ -96,7 +94,7 @@ def _reduce_once(
     free = [axis for axis in kept if axis < rank]
     sizes = tuple(terms.shape[axis] for axis in kept)
     term = terms.arranged(sizes, kept).expression
-    total = Expression(op, dtype, [term], None, origin) if len(free) < len(kept) else term
+    total = Expression(op, dtype, [term], origin) if len(free) < len(kept) else term
     view = new_view(Value(shape, total), origin.device, order)
     store = Store(View(view.buffer, 0, tuple(view.strides[axis] for axis in free)), total)
     tiled = vector is not None and origin.device == "cpu"  # A GPU's thread has one result, and takes any epilogue.

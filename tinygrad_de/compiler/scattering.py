@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Expression, Value, View, sliced
+from tinygrad_de.compiler.expressions import Expression, Value, View, literal, sliced
 from tinygrad_de.compiler.fusion import Timeline, new_view
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.tracing import Symbol
@@ -38,11 +38,18 @@ class Piece(NamedTuple):
 
 
 class Scattered(NamedTuple):
-    """The sum of some pieces, not yet stored. Adding two of these only joins their lists."""
+    """The sum of some pieces, not yet stored. Adding two of these only joins their lists.
+
+    With a `background`, there is one piece, and that scalar lies around it in place of zeros.
+    """
 
     shape: Shape
     pieces: list[Piece]
     order: Shape
+    background: Value | None = None
+
+    def is_sum(self) -> bool:
+        return self.pieces[0].combine == "add" and self.background is None
 
     def is_permutation(self) -> bool:
         """Whether one piece of elementwise work writes every element exactly once."""
@@ -70,7 +77,9 @@ class Scattered(NamedTuple):
         if dtype == FLOAT32 and self._may_pile_up():
             wide = [piece._replace(value=_cast(piece.value, FLOAT64)) for piece in self.pieces]
             return _cast(self._replace(pieces=wide).store(timeline, device, order), dtype)
-        start = Expression("literal", dtype, (), scatter_start(self.pieces[0].combine, dtype))
+        start = literal(scatter_start(self.pieces[0].combine, dtype), dtype)
+        if self.background is not None:
+            start = self.background.broadcast(self.shape).expression
         whole = new_view(Value(self.shape, start), device, self.order if order is None else order)
         apart = _disjoint([piece.box for piece in self.pieces])
         if device == "cpu" and self._is_framed():
@@ -92,15 +101,15 @@ class Scattered(NamedTuple):
         return Value.of(whole, self.shape)
 
 
-def _border(whole: View, shape: Shape, piece: Piece, zero: Expression) -> Iterator[Draft]:
-    """Zeros around a piece's box: before and after it on each axis, within the box on the earlier axes."""
+def _border(whole: View, shape: Shape, piece: Piece, background: Expression) -> Iterator[Draft]:
+    """The background around a piece's box: before and after it on each axis, within the box on the earlier axes."""
     box = piece.box or ()
     for axis, span in enumerate(box):
         sides: dict[Shape, list[Store]] = {}
         for start, stop in ((0, span.start), (span.stop, shape[axis])):
             starts = (*[earlier.start for earlier in box[:axis]], start, *[0] * (len(shape) - axis - 1))
             side = (*map(len, box[:axis]), stop - start, *shape[axis + 1 :])
-            sides.setdefault(side, []).append(Store(sliced(whole, starts, (1,) * len(shape), side), zero))
+            sides.setdefault(side, []).append(Store(sliced(whole, starts, (1,) * len(shape), side), background))
         yield from (Draft(side, stores, "cpu", origins=[piece.origin]) for side, stores in sides.items())
 
 
@@ -111,7 +120,7 @@ def _cast(value: Value, dtype: DType) -> Value:
 def scaled(row: Expression, count: int, stride: int) -> Expression:
     """The offset of a row. Indices have been checked, but clamping makes a stray address impossible."""
     for op, number in (("maximum", 0), ("minimum", count - 1), ("multiply", stride)):
-        row = Expression(op, row.dtype, [row, Expression("literal", row.dtype, (), number)])
+        row = Expression(op, row.dtype, [row, literal(number, row.dtype)])
     return row
 
 

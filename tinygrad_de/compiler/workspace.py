@@ -13,7 +13,6 @@ from tinygrad_de.compiler.expressions import (
     View,
     cost_of,
     dense_strides,
-    extent,
     order_of,
     sliced,
     walk,
@@ -56,12 +55,14 @@ class Workspace(ABC):
         self.timeline, self.habits, self.invariant = Timeline(), habits, set(invariant)
         self.values: dict[Symbol, Any] = {x: Value.of(view, x.shape) for x, view in zip(program.inputs, inputs)}
         self.repacked: dict[tuple[Symbol, int], Value] = {}
+        self.padded: dict[Symbol, Scattered] = {}
         for value in self.values.values():
             self.habits.notice(value)
         self.users: dict[Symbol, list[Symbol]] = {x: [] for x in program.inputs + program.steps}
         for step in program.steps:
-            for x in dict.fromkeys(step.inputs):
-                self.users[x].append(step)
+            for x in step.inputs:
+                if not (users := self.users[x]) or users[-1] is not step:
+                    users.append(step)
         self.output_counts = Counter(program.outputs)
         self.overwrites = {program.outputs[i]: inputs[j] for i, j in in_place.items()}
         self.orders = {program.outputs[position]: order for position, order in orders.items()}
@@ -78,30 +79,30 @@ class Workspace(ABC):
         """A `Value`, something that can become one, or several of those."""
 
     def _settle(self, step: Symbol) -> None:
-        if step.op.overwrite is None and step.size and not self.overwritable.isdisjoint(step.inputs):
-            part = self.value(step)  # Its source is about to change.
-            self.values[step] = self.timeline.store(part, step.device, self.habits.order_for(part))
-        elif self._worth_storing(step) and not self._stored_padded(step):
-            self.stored(step)
         value = self.values[step]
-        if isinstance(value, Value):
+        if self.overwritable and not self.overwritable.isdisjoint(step.inputs) and not step.op.overwrite and step.size:
+            part = self.value(step)  # Its source is about to change.
+            value = self.values[step] = self.timeline.store(part, step.device, self.habits.order_for(part))
+        elif type(value) is Value and self._worth_storing(step, value):
+            value = self.values[step] if self._stored_padded(step) else self.stored(step)
+        if type(value) is Value and value.view is not None:
             if step.op.family == "contraction" and step in self.orders and not _lies(value, self.orders[step]):
                 value = self.values[step] = self.timeline.store(value, step.device, self.orders[step])
             self.habits.notice(value)
 
-    def _worth_storing(self, step: Symbol) -> bool:
-        value = self.values[step]
-        if not isinstance(value, Value) or value.expression.weight == 0:
+    def _worth_storing(self, step: Symbol, value: Value) -> bool:
+        expression, users = value.expression, self.users[step]
+        if expression.weight == 0:
             return False
-        if step in self.output_counts or value.expression.weight > HEAVIEST_EXPRESSION:
+        if step in self.output_counts or expression.weight > HEAVIEST_EXPRESSION:
             return True
-        if step.size >= LARGE and _large_reads(value) > _MOST_READS:  # All of those would stay in memory until then.
+        if len(expression.views) > _MOST_READS and step.size >= LARGE and _large_reads(value) > _MOST_READS:
+            return True  # All of those would stay in memory until then.
+        if len(users) == 1:
+            return not step.shape and bool(users[0].shape)
+        if not step.shape:
             return True
-        if not step.shape and any(user.shape for user in self.users[step]):
-            return True
-        if len(self.users[step]) == 1:
-            return False
-        operations = [x.op for x in walk([value.expression]) if x.inputs]
+        operations = [x.op for x in walk([expression]) if x.inputs]
         if step.size >= LARGE and sum(map(cost_of, operations)) <= _CHEAP and _large_reads(value) <= 1:
             return False  # Computing it again costs no more reading, and saves the writing.
         # A mask is cheaper to compute again than to write and read back.
@@ -109,8 +110,10 @@ class Workspace(ABC):
 
     def _stored_padded(self, step: Symbol) -> bool:
         """Store a value that is going to be padded straight into its frame, where its other users read it too."""
+        if step.size < LARGE:
+            return False
         frame = next((x for x in self.users[step] if x.op is EMBED and set(x.attributes["steps"]) == {1}), None)
-        if frame is None or step.size < LARGE or step in self.output_counts or frame.size > 2 * step.size:
+        if frame is None or step in self.output_counts or frame.size > 2 * step.size:
             return False
         if frame in self.output_counts or any(x.op is not WINDOWS for x in self.users[frame]):
             return False
@@ -124,10 +127,11 @@ class Workspace(ABC):
 
     def value(self, symbol: Symbol) -> Value:
         found = self.values[symbol]
-        if isinstance(found, Scattered):
+        if type(found) is Scattered:
+            if symbol.op is EMBED or found.background is not None:
+                self.padded[symbol] = found
             found = self.values[symbol] = found.store(self.timeline, symbol.device, self.orders.get(symbol))
-        assert isinstance(found, Value)
-        return found
+        return found  # type: ignore[no-any-return]
 
     def stored(self, symbol: Symbol) -> Value:
         """The value as a plain view of memory."""
@@ -167,7 +171,7 @@ class Workspace(ABC):
             )
             view = value.view
             if view is None or not _lies(value, order) or (view.buffer in taken and view != old):
-                view = self.timeline.store(value, symbol.device, order).expression.detail
+                (view,) = self.timeline.store(value, symbol.device, order).expression.views
             taken.add(view.buffer)
             outputs.append(view)
         self.timeline.prune({view.buffer for view in outputs if view.buffer})
@@ -182,8 +186,7 @@ class Workspace(ABC):
 
 def _large_reads(value: Value) -> int:
     """How many arrays of its own size a value reads."""
-    views = {view for view in value.expression.views if view.buffer is not None}
-    return sum(extent(value.shape, view.strides) == math.prod(value.shape) for view in views)
+    return len(set(value.large_views()))
 
 
 def _lies(value: Value, order: Shape) -> bool:
@@ -191,4 +194,5 @@ def _lies(value: Value, order: Shape) -> bool:
     view = value.view
     if view is None or view.buffer is None or view.offset or view.buffer.size != math.prod(value.shape):
         return False
-    return all(a == b for size, a, b in zip(value.shape, view.strides, dense_strides(value.shape, order)) if size > 1)
+    dense = dense_strides(value.shape, order)
+    return view.strides == dense or all(a == b for size, a, b in zip(value.shape, view.strides, dense) if size > 1)

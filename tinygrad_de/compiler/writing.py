@@ -25,6 +25,8 @@ def overwritable(program: Program, state: Collection[Symbol]) -> set[Symbol]:
     `state` holds the inputs that the program replaces. They may change only once nothing can fail any more.
     """
     found: set[Symbol] = set()
+    if not any(step.op.overwrite for step in program.steps):
+        return found
     needed_whole, needed_later, may_fail = set(program.outputs), set[Symbol](), False
     for step in reversed(program.steps):
         first, others = step.inputs[:1], step.inputs[1:]

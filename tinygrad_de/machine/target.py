@@ -17,7 +17,7 @@ class Target(NamedTuple):
     features: str
 
     def _has(self, feature: str) -> bool:
-        return f"+{feature}," in f"{self.features},"
+        return f"+{feature}" in _listed(self.features)
 
     @property
     def vector_bytes(self) -> int:
@@ -36,6 +36,11 @@ class Target(NamedTuple):
         binding.initialize_all_asmprinters()
         target = binding.Target.from_triple(self.triple)
         return target.create_target_machine(cpu=self.cpu, features=self.features, opt=1, jit=True)
+
+
+@functools.cache
+def _listed(features: str) -> frozenset[str]:
+    return frozenset(features.split(","))
 
 
 @functools.cache

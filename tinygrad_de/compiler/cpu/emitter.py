@@ -205,10 +205,10 @@ class _Emitter:
             keys = [self._key(source, point) for source in x.inputs]
             if missing := [source for source, known in zip(x.inputs, keys) if known not in values]:
                 waiting += [current, *reversed(missing)]
-            elif isinstance(x.number, Given):
-                values[key] = self._number(x.number)
+            elif isinstance(x.constant, Given):
+                values[key] = self._number(x.constant)
             elif x.op == "literal":
-                values[key] = self.code.literal(x.number, x.dtype)
+                values[key] = self.code.literal(x.constant, x.dtype)
             elif x.op == "index":
                 values[key] = self._index(x, corner, point)
             elif x.op != "load":
@@ -283,20 +283,21 @@ class _Emitter:
 
     def _mix(self, corner: Corner, point: Point) -> None:
         load, mix, store = self.kernel.instructions
+        matrices, cells = mix.constant
 
         def cell(x: Instruction, strides: Shape, *place: int) -> list[tuple[str, int]]:
             return self._addresses(x, [self._distance(0, zip(strides, place))], corner, point)
 
         def mixed(terms: Sequence[Register]) -> Sequence[Register]:
-            for matrix in mix.matrices:
+            for matrix in matrices:
                 terms = [self.code.combination(row, terms) for row in matrix]
             return terms
 
-        span = range(len(mix.matrices[0][0]))
-        columns = [mixed([self._load(cell(load, mix.cells[:2], i, j), load) for i in span]) for j in span]
+        span = range(len(matrices[0][0]))
+        columns = [mixed([self._load(cell(load, cells[:2], i, j), load) for i in span]) for j in span]
         for a, row in enumerate(zip(*columns)):
             for b, value in enumerate(mixed(row)):
-                self._store(store, value, cell(store, mix.cells[2:], a, b))
+                self._store(store, value, cell(store, cells[2:], a, b))
 
     def _store(self, x: Instruction, value: Register, addresses: list[tuple[str, int]]) -> None:
         code = self.code

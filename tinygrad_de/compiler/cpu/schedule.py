@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from tinygrad_de.compiler.cpu.tiles import TileAxis, best_tile, clashes
-from tinygrad_de.compiler.expressions import cost_of, extent
+from tinygrad_de.compiler.expressions import cost_of, extent, remembered
 from tinygrad_de.compiler.plan import Kernel
 from tinygrad_de.machine.target import Target
 from tinygrad_de.ops import Shape
@@ -43,12 +43,11 @@ class Schedule(NamedTuple):
 
 
 def schedule(kernel: Kernel, target: Target, threads: int) -> Schedule:
-    return _divided(kernel, _on_one_thread(kernel, target)[0], useful_threads(kernel, target, threads))
+    return _divided(kernel, on_one_thread(kernel, target)[0], useful_threads(kernel, target, threads))
 
 
-def general_schedule(kernel: Kernel, target: Target) -> Schedule:
+def general_schedule(kernel: Kernel, plan: Schedule) -> Schedule:
     """For code that serves other sizes too, and learns the number of its parts at run time."""
-    plan = _on_one_thread(kernel, target)[0]
     return _divided(kernel, plan, 2)._replace(panel=None, parts=ANY_PARTS)
 
 
@@ -58,101 +57,119 @@ def useful_threads(kernel: Kernel, target: Target, threads: int) -> int:
 
 def estimate(kernel: Kernel, target: Target) -> float:
     """Roughly the cycles that a kernel takes on one core."""
-    return _on_one_thread(kernel, target)[1]
+    return on_one_thread(kernel, target)[1]
 
 
-@functools.lru_cache(maxsize=4096)
-def _on_one_thread(kernel: Kernel, target: Target) -> tuple[Schedule, float]:
+class _Traits:
+    """What schedules ask about a kernel's instructions. It is the same for all sizes.
+
+    Attributes:
+        itemsize: Of the widest float that is loaded. Values that only pass through float64 take two registers, which
+            costs less than halving all the rest.
+        arithmetic: The cost of one element, and `per_term` the part of it inside the reduction.
+        scattered: For each axis, how many accesses would go lane by lane if it were the vector.
+        crossing: For each axis, the one along which the arrays that it strides over are contiguous.
+        storable: The axes along which all stores are contiguous.
+        allowed: The axes that may be the vector.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        axes_of, rank, every_axis = kernel.axes_of(), len(kernel.sizes) - kernel.reduced, range(len(kernel.sizes))
+        varying = [(x, axes) for x, axes in zip(kernel.instructions, axes_of) if axes]
+        floats = [x for x, _ in varying if x.dtype.kind == "f"]
+        self.itemsize = max([x.dtype.itemsize for x in [x for x in floats if x.op == "load"] or floats], default=4)
+        self.arithmetic = sum(cost_of(x.op) for x, _ in varying)
+        self.per_term = sum(cost_of(x.op) for x, axes in varying if max(axes) >= rank)
+        self.is_long_chain = sum(x.op in TRANSCENDENTAL for x in kernel.instructions) in (1, 2)
+        self.factors = kernel.factors()
+        self.scattered = [0] * len(every_axis)
+        for x, axes in varying:
+            for axis in axes if x.op in ("load", "store") else ():
+                shifts = x.inputs[1:] if x.op == "store" else x.inputs
+                self.scattered[axis] += kernel.strides_of(x)[axis] != 1 or any(axis in axes_of[y] for y in shifts)
+        self.crossing = [
+            next((other for other in range(rank) for _, s in kernel.operands if s[axis] > 1 and s[other] == 1), None)
+            for axis in every_axis
+        ]
+        stores = [x for x in kernel.instructions if x.op == "store"]
+        self.storable = [axis for axis in every_axis if all(kernel.strides_of(x)[axis] == 1 for x in stores)]
+        shifted = any(len(x.inputs) > 1 for x in stores)
+        self.allowed = [axis for axis in reversed(every_axis) if not (shifted and axis in kernel.colliding)]
+
+
+_traits_of = functools.lru_cache(maxsize=1024)(_Traits)
+
+
+@functools.lru_cache(maxsize=2048)
+def on_one_thread(kernel: Kernel, target: Target) -> tuple[Schedule, float]:
+    """The schedule, and its cycles."""
     rank = len(kernel.sizes) - kernel.reduced
     if kernel.instructions[-1].op == "check":
         return Schedule(None, 1, {}, tuple(range(rank))), 0
-    # Values that only pass through float64 take two registers, which costs less than halving all the rest.
-    varying = [x for x, axes in zip(kernel.instructions, kernel.axes_of()) if axes and x.dtype.kind == "f"]
-    floats = [x.dtype.itemsize for x in [x for x in varying if x.op == "load"] or varying]
-    lanes = target.vector_bytes // max(floats, default=4)
-    if kernel.factors() and kernel.vector is not None:
-        plan, cycles = _contraction(kernel, kernel.vector, lanes, target.registers)
+    traits = _traits_of(kernel.outline())
+    lanes = target.vector_bytes // traits.itemsize
+    if traits.factors and kernel.vector is not None:
+        plan, cycles = _contraction(kernel, traits.factors, kernel.vector, lanes, target.registers)
         whole = all(strides[kernel.vector] in (0, 1) for _, strides in kernel.operands) and kernel.vector < rank
         cycles += math.prod(kernel.sizes[:rank]) * (1 / lanes if whole else 2 if kernel.vector < rank else 4)
     else:
-        plan, cycles = _general(kernel, lanes)
+        plan, cycles = _general(kernel, traits, lanes)
     return plan, cycles + traffic(kernel) / _BYTES_PER_CYCLE
 
 
 def traffic(kernel: Kernel) -> int:
     """The bytes that a kernel reads and writes, each counted once."""
-    for x in kernel.instructions:
-        if x.op == "mix":
-            return math.prod(kernel.sizes) * x.dtype.itemsize * (len(x.matrices[0][0]) ** 2 + len(x.matrices[-1]) ** 2)
-    return sum(min(extent(kernel.sizes, s), _span(kernel.sizes, s)) * dtype.itemsize for dtype, s in kernel.operands)
+    if len(kernel.instructions) == 3 and (mix := kernel.instructions[1]).op == "mix":
+        matrices = mix.constant.matrices
+        return math.prod(kernel.sizes) * mix.dtype.itemsize * (len(matrices[0][0]) ** 2 + len(matrices[-1]) ** 2)
+    return sum([_footprint(kernel.sizes, strides) * dtype.itemsize for dtype, strides in kernel.operands])
 
 
-def _span(sizes: Shape, strides: Shape) -> int:
-    return 1 + sum((size - 1) * abs(stride) for size, stride in zip(sizes, strides))
+@remembered
+def _footprint(sizes: Shape, strides: Shape) -> int:
+    """How many elements a view touches."""
+    return min(extent(sizes, strides), 1 + sum([(size - 1) * abs(stride) for size, stride in zip(sizes, strides)]))
 
 
-def _general(kernel: Kernel, lanes: int) -> tuple[Schedule, float]:
-    sizes, rank = kernel.sizes, len(kernel.sizes) - kernel.reduced
-    axes_of = kernel.axes_of()
-    arithmetic = sum(cost_of(x.op) for x, axes in zip(kernel.instructions, axes_of) if axes)
-
-    def scattered(axis: int) -> int:
-        """How many accesses would have to go lane by lane."""
-        count = 0
-        for x, axes in zip(kernel.instructions, axes_of):
-            if x.op in ("load", "store") and axis in axes:
-                shifts = x.inputs[x.op == "store" :]
-                count += kernel.strides_of(x)[axis] != 1 or any(axis in axes_of[y] for y in shifts)
-        return count
-
-    def crossing(axis: int) -> int | None:
-        """The axis along which the arrays that `axis` strides over are contiguous."""
-        strided = [strides for _, strides in kernel.operands if strides[axis] not in (0, 1)]
-        return next((other for other in range(rank) for strides in strided if strides[other] == 1), None)
+def _general(kernel: Kernel, traits: _Traits, lanes: int) -> tuple[Schedule, float]:
+    sizes, rank, arithmetic = kernel.sizes, len(kernel.sizes) - kernel.reduced, traits.arithmetic
+    elements = math.prod(sizes)
 
     def in_blocks(axis: int) -> bool:
         """Whether square blocks can be loaded and then transposed in registers."""
-        other, stores = crossing(axis), [x for x in kernel.instructions if x.op == "store"]
-        light = not kernel.reduced and arithmetic < 24 and all(kernel.strides_of(x)[axis] == 1 for x in stores)
+        other = traits.crossing[axis]
+        light = not kernel.reduced and arithmetic < 24 and axis in traits.storable
         return light and other is not None and min(sizes[other], sizes[axis]) >= lanes
 
-    def cycles(axis: int | None) -> float:
-        if axis is None:
-            return math.prod(sizes) * (arithmetic / 2 + 0.5)
-        each = arithmetic / 2 + scattered(axis) * min(lanes, sizes[axis]) / (3 if in_blocks(axis) else 1)
+    def cycles_along(axis: int) -> float:
+        each = arithmetic / 2
+        if traits.scattered[axis]:
+            each += traits.scattered[axis] * min(lanes, sizes[axis]) / (3 if in_blocks(axis) else 1)
         ending = 4 * math.prod(sizes[:rank]) if axis >= rank else 0
-        return math.prod(sizes) / sizes[axis] * (math.ceil(sizes[axis] / lanes) * each + 1) + ending
+        return elements / sizes[axis] * (math.ceil(sizes[axis] / lanes) * each + 1) + ending
 
-    shifted = any(x.op == "store" and len(x.inputs) > 1 for x in kernel.instructions)
-    allowed = [axis for axis in reversed(range(len(sizes))) if not (shifted and axis in kernel.colliding)]
-    vector = min([*allowed, None], key=cycles)
-    order, tile = list(range(rank)), {}
+    costs: dict[int | None, float] = {axis: cycles_along(axis) for axis in traits.allowed}
+    costs[None] = elements * (arithmetic / 2 + 0.5)
+    vector = min(costs, key=costs.__getitem__)
+    order, summed, tile = list(range(rank)), list(range(rank, len(sizes))), {}
     if vector is not None and kernel.reduced:
         # Several independent sums hide the latency of adding.
-        per_term = sum(cost_of(x.op) for x, axes in zip(kernel.instructions, axes_of) if max(axes, default=0) >= rank)
-        tile[vector] = max(1, min(4 if arithmetic < 16 else 2 if per_term < 16 else 1, sizes[vector] // lanes))
-    elif vector is not None and crossing(vector) is None and sizes[vector] >= 4 * lanes and _is_long_chain(kernel):
-        # LLVM splits each instruction in two, so that two chains of dependent instructions run in step.
-        order.sort(key=lambda axis: axis == vector)
-        return Schedule(vector, 2 * lanes, {}, tuple(order)), cycles(vector)
+        tile[vector] = max(1, min(4 if arithmetic < 16 else 2 if traits.per_term < 16 else 1, sizes[vector] // lanes))
+        summed.sort(key=vector.__eq__)
     elif vector is not None:
-        order.sort(key=lambda axis: axis == vector)
-        other = crossing(vector)
-        if other is not None:  # A transposition: finish the cache lines of both sides before moving on.
-            order.sort(key=lambda axis: axis == other)
+        order.sort(key=vector.__eq__)
+        if (other := traits.crossing[vector]) is not None:
+            # A transposition: finish the cache lines of both sides before moving on.
+            order.sort(key=other.__eq__)
             tile = {other: lanes} if in_blocks(vector) else {}
             tile[vector] = max(1, min(16, sizes[vector]) // lanes) if arithmetic < 8 else 1
-    summed = sorted(range(rank, len(sizes)), key=lambda axis: axis == vector)
-    return Schedule(vector, lanes, tile, tuple(order), tuple(summed)), cycles(vector)
+        elif traits.is_long_chain and sizes[vector] >= 4 * lanes and elements >= 4096:
+            lanes *= 2  # LLVM splits each instruction in two, so that two chains of dependent instructions run in step.
+    return Schedule(vector, lanes, tile, tuple(order), tuple(summed)), costs[vector]
 
 
-def _is_long_chain(kernel: Kernel) -> bool:
-    return sum(x.op in TRANSCENDENTAL for x in kernel.instructions) in (1, 2) and math.prod(kernel.sizes) >= 4096
-
-
-def _contraction(kernel: Kernel, vector: int, lanes: int, registers: int) -> tuple[Schedule, float]:
+def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, registers: int) -> tuple[Schedule, float]:
     sizes, rank = kernel.sizes, len(kernel.sizes) - kernel.reduced
-    factors = kernel.factors()
     strides = [kernel.operands[kernel.instructions[x].operand][1] for x in factors]
     counts = [math.ceil(size / lanes) if axis == vector else size for axis, size in enumerate(sizes)]
 

@@ -11,13 +11,14 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from tinygrad_de.compiler.cpu.machine_code import COMPILING, Code, compile_kernels, find
-from tinygrad_de.compiler.cpu.schedule import Schedule, general_schedule, schedule, useful_threads
-from tinygrad_de.compiler.plan import Given, Kernel
+from tinygrad_de.compiler.cpu.schedule import Schedule, general_schedule, on_one_thread, schedule, useful_threads
+from tinygrad_de.compiler.plan import Given, Instructions, Kernel
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.machine.target import Target
 from tinygrad_de.programs.program import Program
 
-_TUNED_AT_ONCE, _MOST_PATIENCE = 4, 500
+_FEW_STEPS = 400
+_LEAST_PATIENCE, _MOST_PATIENCE = 3, 500
 _LARGEST_BUILT_IN = 4
 """Such short axes are mostly a window's taps or an image's colours, which do not change."""
 
@@ -27,18 +28,21 @@ class Family:
 
     def __init__(self) -> None:
         self.members = 0
+        self.steps = 0
 
     def is_restless(self) -> bool:
-        return self.members > _TUNED_AT_ONCE
+        """Two members may be a batch and an epoch's last one. Tuning more costs little only if they are short."""
+        return self.members > 4 or (self.members > 2 and self.steps > _FEW_STEPS)
 
     def patience(self) -> int:
         """How many calls a member must get to be tuned: few among a network's layers, many among a text's lengths."""
-        return min(self.members**2 // 8, _MOST_PATIENCE)
+        return min(_LEAST_PATIENCE + self.members**3 // 16, _MOST_PATIENCE)
 
 
 def join_family(program: Program) -> Family:
     family = _family(frozenset(step.op.name for step in program.steps), len(program.outputs))
     family.members += 1
+    family.steps += len(program.steps)
     return family
 
 
@@ -60,31 +64,37 @@ def calls_for(
 ) -> dict[Kernel, Call]:
     """Tuned code where it exists, unless `only_general`. What is missing is made, `general` or tuned."""
     with COMPILING:
-        codes: dict[Hashable, Code] = {}
         missing: dict[Hashable, tuple[Kernel, Schedule]] = {}
-        choices: dict[Kernel, tuple[Hashable, list[int] | None]] = {}
+        choices: list[tuple[Kernel, Code | None, Hashable, list[int] | None]] = []
         for kernel in dict.fromkeys(kernels):
             key: Hashable = kernel, target, threads
-            form, numbers = kernel, None
-            if only_general or (general and find(key) is None):
-                plan = general_schedule(kernel, target)
-                form, numbers = _generalised(kernel, plan)
-                key = form, target, _what_rounding_depends_on(kernel, plan)
-            if code := find(key):
-                codes[key] = code
-            else:
-                missing.setdefault(key, (form, schedule(kernel, target, threads) if numbers is None else plan))
-            choices[kernel] = key, numbers
-        codes |= compile_kernels(missing, target)
+            code, numbers = None if only_general else find(key), None
+            if code is None and general:
+                key, form, plan, numbers = _general_code_for(kernel, target)
+                if (code := find(key)) is None:
+                    missing.setdefault(key, (form, general_schedule(kernel, plan)))
+            elif code is None:
+                missing[key] = kernel, schedule(kernel, target, threads)
+            choices.append((kernel, code, key, numbers))
+        made = compile_kernels(missing, target)
     calls = {}
-    for kernel, (key, numbers) in choices.items():
-        plan = codes[key].schedule
+    for kernel, found, key, numbers in choices:
+        code = found or made[key]
+        plan = code.schedule
         parts = max(1, plan.parts)
         if numbers is not None and plan.split is not None:
             tiles = kernel.sizes[plan.split] // plan.step(plan.split)
             parts = max(1, min(useful_threads(kernel, target, threads), tiles))
-        calls[kernel] = Call(codes[key], parts, numbers)
+        calls[kernel] = Call(code, parts, numbers)
     return calls
+
+
+@functools.lru_cache(maxsize=1024)
+def _general_code_for(kernel: Kernel, target: Target) -> tuple[Hashable, Kernel, Schedule, list[int]]:
+    """Its key in the cache of code, its kernel and schedule, and the numbers that make it compute `kernel`."""
+    plan = on_one_thread(kernel, target)[0]
+    form, numbers = _generalised(kernel, plan)
+    return (form, target, _what_rounding_depends_on(kernel, plan)), form, plan, numbers
 
 
 def _what_rounding_depends_on(kernel: Kernel, plan: Schedule) -> Hashable:
@@ -96,6 +106,20 @@ def _what_rounding_depends_on(kernel: Kernel, plan: Schedule) -> Hashable:
 
 def _generalised(kernel: Kernel, plan: Schedule) -> tuple[Kernel, list[int]]:
     """The kernel with its numbers taken out, and those numbers. Zeros and ones decide the form of the code."""
+    # Where stores collide, tiles at the edges would change the order of adding, unless that loop is the innermost.
+    colliding = [axis for axis in plan.order if axis in kernel.colliding]
+    tiled = [axis for axis in colliding if plan.step(axis) > 1]
+    fixed = [] if tiled == colliding[-1:] else tiled
+    built_in = tuple([n if n <= _LARGEST_BUILT_IN or axis in fixed else None for axis, n in enumerate(kernel.sizes)])
+    form, in_instructions = _form_of(kernel.outline(), built_in)
+    sizes = [size for size, known in zip(kernel.sizes, built_in) if known is None]
+    strides = [stride for _, own in kernel.operands for stride in own if stride not in (0, 1)]
+    return form, sizes + strides + in_instructions
+
+
+@functools.lru_cache(maxsize=1024)
+def _form_of(outline: Kernel, built_in: tuple[int | None, ...]) -> tuple[Kernel, list[int]]:
+    """Also returns the numbers from the instructions. They follow the sizes and the operands' strides."""
     numbers: list[int] = []
 
     def given(number: int) -> Any:
@@ -104,23 +128,19 @@ def _generalised(kernel: Kernel, plan: Schedule) -> tuple[Kernel, list[int]]:
         numbers.append(number)
         return Given(len(numbers) - 1)
 
-    # Where stores collide, tiles at the edges would change the order of adding, unless that loop is the innermost.
-    colliding = [axis for axis in plan.order if axis in kernel.colliding]
-    tiled = [axis for axis in colliding if plan.step(axis) > 1]
-    fixed = [] if tiled == colliding[-1:] else tiled
-    sizes = [n if n <= _LARGEST_BUILT_IN or axis in fixed else given(n) for axis, n in enumerate(kernel.sizes)]
-    operands = [(dtype, tuple(map(given, strides))) for dtype, strides in kernel.operands]
-    instructions = []
-    for x in kernel.instructions:
+    sizes = tuple(given(2) if size is None else size for size in built_in)
+    operands = tuple((dtype, tuple(map(given, strides))) for dtype, strides in outline.operands)
+    instructions, count = [], len(numbers)
+    for x in outline.instructions:
         if x.op in ("load", "store") and x.offset:
             x = x._replace(offset=given(x.offset))
         elif x.op == "index":
             x = x._replace(offset=given(x.offset), strides=tuple(map(given, x.strides)))
         elif x.op == "mix":
-            x = x._replace(cells=tuple(map(given, x.cells)))
+            x = x._replace(constant=x.constant._replace(cells=tuple(map(given, x.constant.cells))))
         elif x.op == "check":
             x = x._replace(bounds=tuple(map(given, x.bounds)))
         elif x.op == "literal" and x.dtype == INT64:
-            x = x._replace(number=given(x.number))
+            x = x._replace(constant=given(x.constant))
         instructions.append(x)
-    return kernel._replace(sizes=tuple(sizes), operands=tuple(operands), instructions=tuple(instructions)), numbers
+    return outline._replace(sizes=sizes, operands=operands, instructions=Instructions(instructions)), numbers[count:]

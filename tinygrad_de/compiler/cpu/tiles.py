@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tinygrad_de.ops import Shape
 
 _LATENCY = 8  # Independent sums that keep the multiply-add units busy.
+_LONGEST = 12
 
 
 class TileAxis(NamedTuple):
@@ -37,21 +38,13 @@ def best_tile(
     axes: tuple[TileAxis, ...], vectors: tuple[bool, ...], largest: int, registers: int
 ) -> tuple[Shape, float]:
     """Its shape, and the cycles for each multiply-add. `vectors` says which factors are loaded as vectors."""
-
-    def fits(shape: Shape) -> bool:
-        loads, sums = _loads(axes, shape), math.prod(shape)
-        held = min(loads) if max(loads) < sums else 1
-        scalars_held = held > 1 and not vectors[loads.index(held)]  # LLVM then needs one register more.
-        return sums <= largest and sums + held + (2 if scalars_held else 1) <= registers
-
-    @functools.cache
-    def pace(shape: Shape) -> float:
-        loads = _loads(axes, shape)
-        cache_traffic = sum([n * (0.15 if vector else 0.05) for n, vector in zip(loads, vectors)])
-        return max(math.prod(shape), sum(loads), _LATENCY) / 2 + cache_traffic + 0.3
-
-    def cycles(shape: Shape) -> float:
-        """For all tiles, the short ones at the edges included."""
+    clipped = tuple([TileAxis(min(axis.registers, _LONGEST), axis.in_left, axis.in_right, 0) for axis in axes])
+    shapes, paces = _candidates(clipped, vectors, largest, registers)
+    best, fewest, count = shapes[0], math.inf, math.prod([axis.registers for axis in axes])
+    for shape in shapes:
+        if paces[shape] * count > fewest * math.prod(shape):
+            break  # Even without edges, it and all that follow are slower.
+        # All tiles count, the short ones at the edges included.
         kinds: list[tuple[int, Shape]] = [(1, ())]
         drawbacks = 0
         for axis, n in zip(axes, shape):
@@ -59,9 +52,28 @@ def best_tile(
             parts = [(full, n), (1, rest)] if rest else [(full, n)]
             kinds = [(times * more, (*earlier, size)) for times, earlier in kinds for more, size in parts]
             drawbacks += (rest > 0) + (axis.clashing if n > 2 else 0)  # Each kind of edge is more code to compile.
-        return sum([times * pace(kind) for times, kind in kinds]) * (1 + 0.02 * drawbacks)
+        cycles = sum([times * paces[kind] for times, kind in kinds]) * (1 + 0.02 * drawbacks)
+        if (cycles, shape) < (fewest, best):
+            best, fewest = shape, cycles
+    return best, fewest / count
 
-    shapes = [x for x in itertools.product(*[range(1, min(axis.registers, 12) + 1) for axis in axes]) if fits(x)]
-    fullest = max(map(math.prod, shapes))
-    best = min((shape for shape in shapes if 2 * math.prod(shape) >= fullest), key=cycles)
-    return best, cycles(best) / math.prod(axis.registers for axis in axes)
+
+@functools.cache
+def _candidates(
+    axes: tuple[TileAxis, ...], vectors: tuple[bool, ...], largest: int, registers: int
+) -> tuple[list[Shape], dict[Shape, float]]:
+    """The fuller shapes that fit the registers, the most efficient first; and the cycles for one step of any shape."""
+    fitting, paces = [], {}
+    for shape in itertools.product(*[range(1, axis.registers + 1) for axis in axes]):
+        loads, sums = _loads(axes, shape), math.prod(shape)
+        if sums > largest:
+            continue
+        cache_traffic = sum([n * (0.15 if vector else 0.05) for n, vector in zip(loads, vectors)])
+        paces[shape] = max(sums, sum(loads), _LATENCY) / 2 + cache_traffic + 0.3
+        held = min(loads) if max(loads) < sums else 1
+        scalars_held = held > 1 and not vectors[loads.index(held)]  # LLVM then needs one register more.
+        if sums + held + (2 if scalars_held else 1) <= registers:
+            fitting.append(shape)
+    fullest = max(map(math.prod, fitting))
+    shapes = [shape for shape in fitting if 2 * math.prod(shape) >= fullest]
+    return sorted(shapes, key=lambda shape: paces[shape] / math.prod(shape)), paces

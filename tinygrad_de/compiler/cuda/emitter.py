@@ -124,7 +124,7 @@ class _Emitter:
             with code.block(f"if ({((index < low) | (index >= high)).text})"):
                 code.line(f"p{operand}[0] = 1; p{operand}[1] = {index.text};")
         elif x.op == "literal":
-            self.values[number] = code.literal(x.number, x.dtype)
+            self.values[number] = code.literal(x.constant, x.dtype)
         elif x.op == "index":
             self.values[number] = code.let(self._offset(x), INT64).astype(x.dtype)
         elif x.op == "load":

@@ -74,7 +74,7 @@ def _as_product(launch: Launch) -> list[Launch | Product] | None:
     if len(order) < len(free):
         return None
     total = Buffer(loads[0].dtype, math.prod(axis.size for axis in free), launch.device)
-    layout = dense_strides(kernel.sizes[: len(free)], order) + (0,) * kernel.reduced
+    layout = dense_strides(kernel.sizes[: len(free)], tuple(order)) + (0,) * kernel.reduced
     stores = [x for x in kernel.instructions if x.op == "store"]
     direct = (
         [(x.inputs, x.combine) for x in stores] == [((kernel.reduction(),), None)]
