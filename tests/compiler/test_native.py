@@ -9,6 +9,7 @@ import pytest
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
+from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.engine.graph import ancestors
 from tinygrad_de.engine.modes import observing
 from tinygrad_de.native import choice, native, updates
@@ -212,3 +213,9 @@ def test_a_step_in_place_changes_nothing_that_someone_else_holds():
             np.testing.assert_array_equal(model[0].weight.grad.numpy(), gradient)
     for tensor, values in held:
         np.testing.assert_array_equal(tensor.numpy(), values)
+
+
+def test_the_views_of_an_aligned_array_refer_to_it():
+    array = aligned_empty((30, 40), np.dtype("float32"))
+    assert array.ctypes.data % 64 == 0
+    assert all(view.base is array for view in (array[2:], array.T[1], array.reshape(-1)[::2], array.view("int32")))

@@ -23,10 +23,10 @@ from tinygrad_de.engine.modes import call_in_scope, composite, current_mode, use
 from tinygrad_de.engine.shortcuts import is_small_on_cpu, moved
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.native.primitives import apply_indexing
+from tinygrad_de.native.primitives import gather, scatter
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import REMAINDER
-from tinygrad_de.ops.indexing import CHECK_RANGE, GATHER, SCATTER, range_error
+from tinygrad_de.ops.indexing import CHECK_RANGE, range_error
 from tinygrad_de.ops.movement import RESHAPE, SLICE, slice_key
 from tinygrad_de.programs.knowns import constant_difference, known_data
 from tinygrad_de.writes.parts import SHIFTED, SLICED, Box, Move, row_major
@@ -228,12 +228,12 @@ def _gather(x: Tensor, indices: dict[int, Tensor], place: int, operation: str) -
     _check_together(indices, operation)
     (first, flat), *rest = indices.items()
     if not rest and first == 0:
-        return apply_indexing(GATHER, x, flat)
+        return gather(x, flat)
     size = x.shape[first]
     for axis, index in rest:
         flat, size = flat * x.shape[axis] + index, size * x.shape[axis]
     rows = with_axes(x, (*indices, *[axis for axis in range(x.ndim) if axis not in indices]))
-    result = apply_indexing(GATHER, with_shape(rows, (size, *rows.shape[len(indices) :])), flat)
+    result = gather(with_shape(rows, (size, *rows.shape[len(indices) :])), flat)
     after = flat.ndim + place
     return with_axes(result, (*range(flat.ndim, after), *range(flat.ndim), *range(after, result.ndim)))
 
@@ -316,7 +316,7 @@ def segment_sum(data: TensorLike, segment_ids: TensorLike, num_segments: int) ->
     if ids.shape != data.shape[: ids.ndim]:
         raise ValueError(f"segment_sum: the ids' shape {ids.shape} must be the start of the data's shape {data.shape}")
     data = data if data.dtype.itemsize >= 4 else astype(data, INT64)
-    return apply_indexing(SCATTER, data, ids, size=size, combine="add")
+    return scatter(data, ids, size, "add")
 
 
 def nonzero(x: TensorLike) -> Sequence[Tensor]:

@@ -12,8 +12,7 @@ from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite, current_mode, user_site
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.engine.tracing import TraceError
-from tinygrad_de.native.primitives import apply_indexing
-from tinygrad_de.ops.indexing import GATHER, SCATTER
+from tinygrad_de.native.primitives import gather, scatter
 
 __all__ = ["bincount", "segment_max", "segment_mean", "segment_softmax"]
 
@@ -27,7 +26,7 @@ def _ids(operation: str, data: Tensor, segment_ids: TensorLike, num_segments: in
 
 
 def _totals(data: Tensor, ids: Tensor, size: int) -> Tensor:
-    return apply_indexing(SCATTER, data, ids, size=size, combine="add")
+    return scatter(data, ids, size, "add")
 
 
 @composite
@@ -42,10 +41,10 @@ def segment_max(data: TensorLike, segment_ids: TensorLike, num_segments: int) ->
     data = as_tensor(data)
     ids, size = _ids("segment_max", data, segment_ids, num_segments)
     if data.dtype.kind == "f":
-        return apply_indexing(SCATTER, data, ids, size=size, combine="maximum")
+        return scatter(data, ids, size, "maximum")
     # An integer maximum starts from 0, so the values are counted from their dtype's lowest. The sums wrap around.
     offset = 1 << (8 * data.dtype.itemsize - 1) if data.dtype.kind == "i" else 0
-    largest = apply_indexing(SCATTER, astype(data, "uint64") + offset, ids, size=size, combine="maximum")
+    largest = scatter(astype(data, "uint64") + offset, ids, size, "maximum")
     return astype(largest - offset, data.dtype)
 
 
@@ -71,10 +70,10 @@ def segment_softmax(data: TensorLike, segment_ids: TensorLike, num_segments: int
     """
     data = as_float(data)
     ids, size = _ids("segment_softmax", data, segment_ids, num_segments)
-    largest = apply_indexing(SCATTER, detach(data), ids, size=size, combine="maximum")
+    largest = scatter(detach(data), ids, size, "maximum")
     empty = largest == -math.inf
-    exponentials = exp(data - apply_indexing(GATHER, where(empty, 0, largest), ids))
-    return exponentials / apply_indexing(GATHER, where(empty, 1, _totals(exponentials, ids, size)), ids)
+    exponentials = exp(data - gather(where(empty, 0, largest), ids))
+    return exponentials / gather(where(empty, 1, _totals(exponentials, ids, size)), ids)
 
 
 @composite

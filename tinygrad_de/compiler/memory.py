@@ -6,19 +6,15 @@ import math
 import numpy as np
 
 from tinygrad_de.compiler.plan import ALIGNMENT
+from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.primitive import Block
 
-
-def aligned_empty(shape: Shape, dtype: DType) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector load straddles two."""
-    return _aligned_in(Block(math.prod(shape) * dtype.itemsize + ALIGNMENT), shape, dtype, None)
+# glibc returns freed memory to the system, to fault it in again on the next step, until it has seen a block this large.
+np.empty(31 << 20, np.uint8)
 
 
-def aligned_scratch(shape: Shape, dtype: DType, strides: Shape) -> np.ndarray:
-    """As `aligned_empty`, with any strides. It is quicker, since a `Block` is zeroed, but cannot become `jit` state."""
-    return _aligned_in(np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8).data, shape, dtype, strides)
-
-
-def _aligned_in(memory: Block | memoryview, shape: Shape, dtype: DType, strides: Shape | None) -> np.ndarray:
+def aligned_empty(shape: Shape, dtype: DType, strides: Shape | None = None) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector load straddles two. Its strides must leave no gaps."""
+    memory = Block(math.prod(shape) * dtype.itemsize + ALIGNMENT, BYTE)
     return np.ndarray(shape, dtype, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % ALIGNMENT, strides)

@@ -20,10 +20,10 @@ from tinygrad_de.ops.movement import EMBED, RESHAPE, SLICE
 _LARGEST, _SHORT = 1 << 20, 16
 
 
-def rounded(length: int, x: Any, size: int) -> int:
+def rounded(length: int, x: Any, size: int, largest: float = _LARGEST) -> int:
     """The length to pad to, for a function of `x` that is native from `size` elements on. There are four an octave."""
     value = getattr(x, "_value", None)
-    if type(value) is not ndarray or not size <= value.size <= _LARGEST or length <= _SHORT or not current_mode().plain:
+    if type(value) is not ndarray or not size <= value.size <= largest or length <= _SHORT or not current_mode().plain:
         return length
     if length % 10 ** int(math.log10(length)) == 0:  # Such as 50 or 300: somebody chose it, so it will stay.
         return length

@@ -61,7 +61,8 @@ def _run(
 
 
 def _run_at_round_length(x: Tensor, active: Tensor | None, *others: Any) -> Any:
-    length, padded = len(x), rounded(len(x), x, WINDOWED)
+    # A loop takes long to plan, so even a large input is worth copying.
+    length, padded = len(x), rounded(len(x), x, WINDOWED, largest=1 << 23)
     if padded == length:
         return _run(x, active, *others)
     active = ones((length, *[1] * (x.ndim - 1)), dtype="bool") if active is None else active

@@ -6,7 +6,8 @@ A label is in at least two of them, at most once in each, and has one size. Labe
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from tinygrad_de.ops.primitive import Shape, Spec, define
 from tinygrad_de.ops.reduction import LONG
 
 Labels: TypeAlias = tuple[Shape, Shape, Shape]
+_first = operator.itemgetter(0)
 _ONE_THREAD = 1 << 18
 """Up to so many multiply-adds, OpenBLAS leaves its threads asleep."""
 
@@ -39,43 +41,49 @@ class _Product(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_product(labels: Labels, *layout: Shape) -> _Product:
-    (left, right, result), shapes, strides = labels, layout[:2], layout[2:]
-    sizes = dict(zip(left + right, shapes[0] + shapes[1]))
+def _as_product(labels: Labels, a: Shape, b: Shape, a_strides: Shape, b_strides: Shape) -> _Product:
     # Axes merge in the memory order of the larger input, which can then often be used without a copy.
-    larger_first = sorted((0, 1), key=lambda side: -math.prod(shapes[side]))
-    order = dict.fromkeys(
-        label
-        for side in larger_first
-        for _, label in sorted(zip(strides[side], labels[side]), key=lambda p: -abs(p[0]))
+    left = [label for _, label in sorted(zip([-abs(x) for x in a_strides], labels[0]), key=_first)]
+    right = [label for _, label in sorted(zip([-abs(x) for x in b_strides], labels[1]), key=_first)]
+    order = left + right if math.prod(a) >= math.prod(b) else right + left
+    swap, groups, left_axes, right_axes, result_axes = _grouped(labels, tuple(order))
+    size_of = dict(zip(labels[0] + labels[1], a + b)).__getitem__
+    stacked, rows, summed, columns = groups
+    layers, height, terms, width = [math.prod(map(size_of, group)) for group in groups]
+    lead = (layers,) if stacked else ()
+
+    def merges(first: Shape, second: Shape) -> bool:
+        return len(stacked) > 1 or len(first) != 1 or len(second) != 1
+
+    return _Product(
+        swap,
+        terms,
+        left_axes,
+        (*lead, height, terms) if merges(rows, summed) else None,
+        right_axes,
+        (*lead, terms, width) if merges(summed, columns) else None,
+        tuple(map(size_of, stacked + rows + columns)) if merges(rows, columns) else None,
+        result_axes,
     )
-    stacked = [label for label in order if label in left and label in right and label in result]
-    summed = [label for label in order if label not in result]
-    rows = [label for label in order if label not in right]
-    columns = [label for label in order if label not in left]
+
+
+@functools.lru_cache(maxsize=256)
+def _grouped(labels: Labels, order: Shape) -> tuple[bool, list[Shape], Shape | None, Shape | None, Shape | None]:
+    """What no size affects: the swap, the labels of stack, rows, terms and columns, and three transpositions."""
+    (left, right, result), order = labels, tuple(dict.fromkeys(order))
+    stacked = tuple([label for label in order if label in left and label in right and label in result])
+    summed = tuple([label for label in order if label not in result])
+    rows = tuple([label for label in order if label not in right])
+    columns = tuple([label for label in order if label not in left])
     swap = bool(rows and columns) and result.index(rows[-1]) > result.index(columns[-1])
     if swap:
         left, right, rows, columns = right, left, columns, rows
 
-    def axes(source: Sequence[int], target: Sequence[int]) -> Shape | None:
-        return None if list(source) == list(target) else tuple(map(source.index, target))
+    def axes(source: Shape, target: Shape) -> Shape | None:
+        return None if source == target else tuple(map(source.index, target))
 
-    def merged(*groups: list[int]) -> Shape | None:
-        groups = (stacked, *groups) if stacked else groups
-        shape = tuple(math.prod(sizes[label] for label in group) for group in groups)
-        return None if all(len(group) == 1 for group in groups) else shape
-
-    produced = stacked + rows + columns
-    return _Product(
-        swap,
-        math.prod(sizes[label] for label in summed),
-        axes(left, stacked + rows + summed),
-        merged(rows, summed),
-        axes(right, stacked + summed + columns),
-        merged(summed, columns),
-        None if merged(rows, columns) is None else tuple(sizes[label] for label in produced),
-        axes(produced, result),
-    )
+    moves = axes(left, stacked + rows + summed), axes(right, stacked + summed + columns)
+    return swap, [stacked, rows, summed, columns], *moves, axes(stacked + rows + columns, result)
 
 
 def _product_in_parts(a: Array, b: Array) -> Array:

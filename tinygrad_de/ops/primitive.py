@@ -18,8 +18,8 @@ class Spec(NamedTuple):
     dtype: DType
 
 
-class Block(bytearray):
-    """The memory of exactly one array. Being no array itself, it makes that array the `base` of all its views."""
+class Block(np.ndarray[Any, Any]):
+    """The memory of exactly one array, which is the `base` of its views, since NumPy stops at another class."""
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 
-from tinygrad_de.compiler.memory import aligned_scratch
+from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.engine.dtypes import BYTE
 
 _LARGEST_OWN = 64 * 1024  # Borrowing takes a microsecond, which a program this small would notice.
@@ -35,5 +35,5 @@ def borrow(size: int) -> tuple[int, np.ndarray]:
         del arena
     except KeyError:
         pass
-    arena = aligned_scratch((size,), BYTE, (1,))
+    arena = aligned_empty((size,), BYTE)
     return id(arena), arena

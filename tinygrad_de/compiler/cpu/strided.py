@@ -13,7 +13,7 @@ from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.tiers import join_family
 from tinygrad_de.compiler.expressions import Buffer, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
-from tinygrad_de.compiler.memory import aligned_scratch
+from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.machine.target import host
@@ -26,9 +26,6 @@ Run: TypeAlias = Callable[..., list[np.ndarray]]
 STRETCH = 1 << 22
 """The length of the vectors that a pointwise program is traced on, and the most that its code takes at once."""
 _WORTH_ALIGNING = 16384
-
-# glibc returns freed memory to the system, to fault it in again on the next step, until it has seen a block this large.
-np.empty(31 << 20, np.uint8)
 
 
 def _view_of(x: np.ndarray) -> View:
@@ -101,4 +98,4 @@ def _maker(shape: Shape, dtype: DType, steps: Shape) -> Callable[[], np.ndarray]
     strides = tuple([step * dtype.itemsize for step in steps])
     if math.prod(shape) < _WORTH_ALIGNING:
         return lambda: np.ndarray(shape, dtype, None, 0, strides)
-    return functools.partial(aligned_scratch, shape, dtype, strides)
+    return functools.partial(aligned_empty, shape, dtype, strides)

@@ -6,12 +6,11 @@ from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.creation import arange
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.indexing import checked_index
-from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native.primitives import gather, scatter
 from tinygrad_de.nn.functional.arguments import check_shape, floats
-from tinygrad_de.ops.indexing import GATHER, SCATTER
 
 __all__ = ["embedding", "one_hot", "shared_linear"]
 
@@ -32,7 +31,7 @@ def embedding(x: TensorLike, weight: TensorLike, padding_idx: int | None = None)
     if weight.ndim != 2:
         raise ValueError(f"embedding: the weight has shape {weight.shape}, but must be (num_embeddings, embedding_dim)")
     ids = _checked("embedding: id", x, len(weight))
-    rows = apply(GATHER, weight, ids)
+    rows = gather(weight, ids)
     if padding_idx is None:
         return rows
     if not -len(weight) <= padding_idx < len(weight):
@@ -64,8 +63,8 @@ def shared_linear(
         )
     sizes = {"output": out_features, "input": x.shape[-1], "weight": weight.size}
     outputs, inputs, numbers = (_checked(f"shared_linear: {name}", row, sizes[name]) for name, row in zip(sizes, links))
-    strengths = apply(GATHER, weight, numbers).reshape((links.shape[1],) + (1,) * (x.ndim - 1))
-    y = apply(SCATTER, apply(GATHER, x.T, inputs) * strengths, outputs, size=out_features, combine="add").T
+    strengths = gather(weight, numbers).reshape((links.shape[1],) + (1,) * (x.ndim - 1))
+    y = scatter(gather(x.T, inputs) * strengths, outputs, out_features, "add").T
     if bias is None:
         return y
     bias = as_tensor(bias)
