@@ -120,7 +120,8 @@ def built_in_functions(address: int) -> Callable[[Any], Any]:
     definition = (ctypes.c_size_t * 4)(ctypes.addressof(name), address, takes_one_argument, 0)  # A PyMethodDef.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))  # Functions read it even as the interpreter exits.
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return lambda self: signature(("PyCFunction_NewEx", ctypes.pythonapi))(definition, self, None)
+    new_function = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    return lambda self: new_function(definition, self, None)
 
 
 def is_immutable_class(kind: type) -> bool:

@@ -14,6 +14,15 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 quiet_context = _QUIET.copy
 
+_LONG_DOT = 10_000  # A longer one of float64 wakes OpenBLAS's threads.
+
+
+def has_nan(x: Any) -> bool:
+    """Of an array of floats. A dot product is the quickest way to look."""
+    flat = x.ravel("K")
+    probe = flat.dot(flat) if flat.size < _LONG_DOT or flat.itemsize == 4 else flat.max()
+    return probe != probe  # type: ignore[no-any-return]
+
 
 class NumPyBackend(Backend):
     device = "cpu"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from tinygrad_de.backends.cpu import quiet_context
+from tinygrad_de.backends.cpu import has_nan, quiet_context
 from tinygrad_de.engine.dispatch import apply_elementwise
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.graph import LEAF, Node
@@ -27,7 +27,6 @@ from tinygrad_de.ops.movement import LARGE, PICK, SLICE, TRANSFER, UPDATE, slice
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _NUMBERS, _FLOATS = (float, int), (FLOAT32, FLOAT64)
 _LARGEST_NUMBER = 1e38  # Beyond this, making a float32 of a number could warn of overflow.
-_LONG_DOT = 10_000
 _new = object.__new__
 
 
@@ -178,13 +177,7 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
                 heappush(queue, (-parent.order, parent))
                 if op is SLICE:
                     owned.add(parent)
-    for grad in found.values():
-        flat = grad.ravel("K")
-        # A dot product is quickest, but a long one of float64 wakes OpenBLAS's threads.
-        probe = flat.dot(flat) if flat.size < _LONG_DOT or flat.dtype is FLOAT32 else flat.max()
-        if probe != probe:
-            return None
-    return swept
+    return None if any(map(has_nan, found.values())) else swept
 
 
 def _pass_on_tensors(node: Node, pending: Pending, owned: set[Node], needed: list[bool]) -> None:

@@ -23,7 +23,7 @@ from tinygrad_de.machine.target import host, load, refusal
 
 Sizes: TypeAlias = tuple[int, ...]
 
-_WORK_PER_PART = 1 << 19  # Multiply-adds.
+_WORK_PER_PART = 1 << 20  # Multiply-adds.
 _RESULTS_PER_PART = 128 * 128  # A smaller block spends much of its time on copying operands.
 _MOST_PARTS = min(os.cpu_count() or 1, 64)  # The wheels' OpenBLAS has working memory for 64 callers at once.
 _GRAIN = 16  # A block's sides are multiples of this, to fill OpenBLAS's tiles.

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad_de.cpython import built_in_functions, native_layout
@@ -227,11 +228,14 @@ go:
   ret i64 %status
 }}
 
-; The same as a built-in function of Python, whose `self` is the address of `program` as an int.
+; The same as a built-in function of Python. `self` is an int: the address of `program`, whose fourth word says which
+; of `enter` and the two below to use.
 define ptr @enter_from_python(ptr %self, ptr %tuple) {{
   %program = call ptr inttoptr (i64 {PyLong_AsVoidPtr} to ptr)(ptr %self)
+  %way.at = getelementptr ptr, ptr %program, i64 3
+  %way = load ptr, ptr %way.at
   %thread = call ptr inttoptr (i64 {PyEval_SaveThread} to ptr)()
-  %status = call i64 @enter(ptr %program, ptr %tuple)
+  %status = call i64 %way(ptr %program, ptr %tuple)
   call void inttoptr (i64 {PyEval_RestoreThread} to ptr)(ptr %thread)
   %result = call ptr inttoptr (i64 {PyLong_FromLongLong} to ptr)(i64 %status)
   ret ptr %result
@@ -276,11 +280,8 @@ class Runtime:
         )
         engine, _ = load(source, host())
         address = engine.get_function_address
-        entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
-        self.enter = entry(address("enter"))
-        self.bound_entry = built_in_functions(address("enter_from_python"))
-        self.entries = entry(address("enter_alone")), entry(address("enter_threaded"))
-        self.threaded: int = address("enter_threaded")
+        self._built_in = built_in_functions(address("enter_from_python"))
+        self.plain, self.alone, self.threaded = map(address, ("enter", "enter_alone", "enter_threaded"))
         self.loop: int = address("loop")
         self._serve = ctypes.CFUNCTYPE(None)(address("serve"))
         names = ("owner", "running", "unclaimed")
@@ -289,6 +290,13 @@ class Runtime:
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
+
+    def entry(self, header: Sequence[int], way: int, memory: Any) -> Callable[[tuple[Any, ...]], int]:
+        """The function that runs a program in one of the ways. It keeps alive the `memory` that the program uses."""
+        words = (ctypes.c_int64 * 4)(*header, way)
+        address = Address(ctypes.addressof(words))
+        address.memory = words, memory
+        return self._built_in(address)  # type: ignore[no-any-return]
 
     def _reset(self) -> None:
         for word in self._shared:

@@ -12,7 +12,7 @@ from tinygrad_de.engine.dispatch import apply, recorded, suited
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
-from tinygrad_de.native.choice import MANY_PASSES, native
+from tinygrad_de.native.choice import native
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.elementwise import TRANSCENDENTAL
@@ -20,12 +20,13 @@ from tinygrad_de.ops.indexing import GATHER, SCATTER
 
 ONE_PASS = 1 << 17
 """From this many elements on, a second core repays the call of native code for one cheap pass."""
+_ONE_FUNCTION = 1 << 14  # The same for an exponential and its kin.
 _MANY_ROWS = 1 << 16  # In elements. NumPy would take as long to scatter them as it takes to plan.
 
 
 def native_size(op: Primitive) -> int:
     """The number of elements from which an elementwise primitive is native."""
-    return MANY_PASSES if op.name in TRANSCENDENTAL else ONE_PASS
+    return _ONE_FUNCTION if op.name in TRANSCENDENTAL else ONE_PASS
 
 
 def apply_pointwise(op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.backends import Array
+from tinygrad_de.backends.cpu import has_nan
 from tinygrad_de.ops import special
 from tinygrad_de.ops.primitive import DType, Primitive, Rule, Spec, define
 
@@ -35,7 +36,7 @@ def _comparison(name: str) -> Primitive:
 
 def _chain(xp: Any, grad: Array, slope: Array) -> Array:
     product = grad * slope
-    if xp is np and not np.isnan(product.max(initial=0)):
+    if xp is np and not has_nan(product):
         return product
     return xp.where((grad == 0) | (slope == 0), product.dtype.type(0), product)
 

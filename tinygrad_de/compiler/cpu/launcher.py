@@ -23,7 +23,7 @@ from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import HostCall, Kernel, Launch, Loop, Plan
 from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.engine.modes import using
-from tinygrad_de.machine.runtime import Address, runtime
+from tinygrad_de.machine.runtime import runtime
 from tinygrad_de.machine.target import Target
 from tinygrad_de.ops import PRIMITIVES, DType, Shape
 from tinygrad_de.ops.indexing import range_error
@@ -47,7 +47,7 @@ class Launcher:
 
     Args:
         paced: Find out from time to time whether threads pay. That needs calls that follow each other evenly.
-        stretched: The plan is elementwise work on vectors of one length, for `run_stretched`.
+        stretched: The plan is elementwise work on vectors of one length, for `stretch`.
     """
 
     def __init__(
@@ -78,17 +78,22 @@ class Launcher:
         size = plan.arena_sizes.get("cpu", 0)
         self._borrowed = arenas.need(self, size)
         self._steps, bases, self._starts = self._table(plan, bool(self._borrowed))
-        header = [self._steps.ctypes.data, bases, len(plan.arguments) + bool(self._borrowed)]
-        self._program = ctypes.c_void_p(self._words(header).ctypes.data)
-        self._pacer = Pacer(paced and not stretched and cycles < _ALWAYS_THREADS)
+        self._header = self._steps.ctypes.data, bases, len(plan.arguments) + bool(self._borrowed)
+        self._pacer = Pacer() if paced and not stretched and cycles < _ALWAYS_THREADS else None
+        self._plain = self._entry(self._runtime.plain)
+        if self._threads > 1 or self._parts > 1:
+            self._threaded = self._entry(self._runtime.threaded)
+            self._alone = self._pacer and self._entry(self._runtime.alone)
+        self._length = 0
+
+    def _entry(self, way: int) -> Callable[[tuple[Any, ...]], int]:
+        return self._runtime.entry(self._header, way, (self._calls, self._kept))
 
     @property
     def call(self) -> Callable[[tuple[Any, ...]], int]:
-        if self._parts > 1 or self._borrowed or self._family:
-            return functools.partial(Launcher.run, self)
-        address = Address(self._program.value or 0)
-        address.memory = self._calls, self._kept
-        return self._runtime.bound_entry(address)  # type: ignore[no-any-return]
+        return (
+            functools.partial(Launcher.run, self) if self._parts > 1 or self._borrowed or self._family else self._plain
+        )
 
     def run(self, arrays: tuple[Any, ...]) -> int:
         """As `call`, which is quicker for a tiny program."""
@@ -96,26 +101,31 @@ class Launcher:
             self._runs += 1
             if self._runs > min(self._family.patience(), self._runs_to_tune):
                 self._tune()
-        threaded = self._parts > 1 and self._pacer.wants_threads()
-        if threaded:
+        if self._parts == 1:
+            entry: Any = self._plain
+        elif self._pacer is None or self._pacer.wants_threads():
             self._runtime.wake_helpers(self._parts)
-        entry = self._runtime.entries[threaded] if self._parts > 1 else self._runtime.enter
+            entry = self._threaded
+        else:
+            entry = self._alone
         # After a plain call Python would raise a pending Ctrl-C here, before the caller has stored the results.
         if not self._borrowed:
-            (status,) = map(entry, (self._program,), (arrays,))
+            (status,) = map(entry, (arrays,))
         else:
             key, arena = arenas.borrow(self._borrowed)
-            (status,) = map(entry, (self._program,), ((*arrays, arena),))
+            (status,) = map(entry, ((*arrays, arena),))
             arenas.IDLE[key] = arena
         return status  # type: ignore[no-any-return]
 
-    def run_stretched(self, arrays: tuple[Any, ...], length: int) -> None:
-        """Run on vectors that are at most as long as those of the plan."""
-        self._parts = max(1, min(self._threads, int(length * self._cycles_each / _CYCLES_PER_PART)))
+    def stretch(self, length: int) -> None:
+        """From now on, run on vectors of this length, which is at most that of the plan."""
+        if length == self._length:
+            return
+        self._length, self._parts = 0, max(1, min(self._threads, int(length * self._cycles_each / _CYCLES_PER_PART)))
         for words, start, kernel in self._launches:
             if kernel.sizes:  # Its first number, the length, follows the operands.
                 words[start + 1], words[start + 3 + 2 * len(kernel.operands)] = self._parts, length
-        self.run(arrays)
+        self._length = length
 
     def _tune(self) -> None:
         calls = calls_for(self._calls, self._target, self._threads, general=False)
@@ -127,14 +137,13 @@ class Launcher:
 
     def time_steps(self, arrays: tuple[Any, ...]) -> list[float]:
         """Run once, and give the seconds of each step of the plan. Loops that run side by side count as the first."""
-        steps, header = self._steps, ctypes.cast(self._program, ctypes.POINTER(ctypes.c_int64))
-        arrays, seconds = (*arrays, arenas.borrow(self._borrowed)[1]), []
+        steps, arrays, seconds = self._steps, (*arrays, arenas.borrow(self._borrowed)[1]), []
         for start in self._starts:
             alone = np.append(steps[start : start + steps[start + 2]] if start is not None else steps[:0], 0)
-            program = np.array([alone.ctypes.data, header[1], header[2]], np.int64)
+            entry = self._runtime.entry((alone.ctypes.data, *self._header[1:]), self._runtime.threaded, alone)
             self._runtime.wake_helpers(self._parts)
-            address, begun = program.ctypes.data, time.perf_counter()
-            self._runtime.entries[True](address, arrays)
+            begun = time.perf_counter()
+            entry(arrays)
             seconds.append(time.perf_counter() - begun)
         return seconds
 

@@ -13,13 +13,13 @@ _PERIOD, _SAMPLE = 500, 9
 class Pacer:
     """Ask it before each call. A call's time is taken up to the next call, so no Python runs after native code."""
 
-    def __init__(self, adaptive: bool) -> None:
-        self.adaptive, self.threaded, self.calls, self.starts = adaptive, True, 0, [0.0] * (2 * _SAMPLE + 1)
+    def __init__(self) -> None:
+        self.threaded, self.calls, self.starts = True, 0, [0.0] * (2 * _SAMPLE + 1)
 
     def wants_threads(self) -> bool:
         self.calls += 1
         phase = self.calls % _PERIOD - 2 * _SAMPLE
-        if self.adaptive and 0 <= phase <= 2 * _SAMPLE:
+        if 0 <= phase <= 2 * _SAMPLE:
             self._sample(phase)
         return self.threaded
 

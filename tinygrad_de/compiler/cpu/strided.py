@@ -14,6 +14,7 @@ from tinygrad_de.compiler.cpu.tiers import join_family
 from tinygrad_de.compiler.expressions import Buffer, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
 from tinygrad_de.compiler.memory import aligned_empty
+from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.machine.target import host
@@ -25,7 +26,7 @@ Run: TypeAlias = Callable[..., list[np.ndarray]]
 
 STRETCH = 1 << 22
 """The length of the vectors that a pointwise program is traced on, and the most that its code takes at once."""
-_WORTH_ALIGNING = 16384
+_WORTH_ALIGNING = 1 << 15
 
 
 def _view_of(x: np.ndarray) -> View:
@@ -67,7 +68,11 @@ def compile_pointwise(program: Program) -> Run:
     Those arrays must have one shape and one layout, without gaps. The results get both.
     """
     target = host()
-    launcher = Launcher(plan_for(simplify(program)[0], {}, target), target, get_num_threads(), None, stretched=True)
+    plan = plan_for(simplify(program)[0], {}, target)
+    sizes = {step.kernel.sizes if isinstance(step, Launch) else None for step in plan.steps}
+    if not sizes <= {(), (STRETCH,)} or any(y.shape != (STRETCH,) for y in program.outputs):
+        raise ValueError(f"native: this function does not work element by element. Leave out pointwise:\n{program}")
+    launcher = Launcher(plan, target, get_num_threads(), stretched=True)
     first = next(position for position, x in enumerate(program.inputs) if x.shape)
     dtypes = tuple([y.dtype for y in program.outputs])
     lock = threading.RLock()
@@ -77,11 +82,12 @@ def compile_pointwise(program: Program) -> Run:
         outputs = [make() for make in _makers_like(model.shape, model.strides, model.itemsize, dtypes)]
         with lock:
             if model.size <= STRETCH:
-                launcher.run_stretched((*arrays, *outputs), model.size)
+                launcher.stretch(model.size)
+                launcher.run((*arrays, *outputs))
                 return outputs
             for start in range(0, model.size, STRETCH):
-                parts = [x.ravel("K")[start:] if x.ndim else x for x in (*arrays, *outputs)]
-                launcher.run_stretched(tuple(parts), min(STRETCH, model.size - start))
+                launcher.stretch(min(STRETCH, model.size - start))
+                launcher.run(tuple([x.ravel("K")[start:] if x.ndim else x for x in (*arrays, *outputs)]))
         return outputs
 
     return run
