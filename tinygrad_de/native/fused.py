@@ -20,11 +20,11 @@ from tinygrad_de.machine.target import refusal
 from tinygrad_de.native.layouts import dense_layout
 from tinygrad_de.ops import DType, Primitive
 from tinygrad_de.ops.elementwise import IDENTITY
-from tinygrad_de.ops.movement import BROADCAST
+from tinygrad_de.ops.movement import BROADCAST, PICK
 from tinygrad_de.ops.reduction import SUM
 from tinygrad_de.programs.capture import Blank, Captured, dependents, passes_gradients, trace_call
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import apply_step, vjp_program
+from tinygrad_de.programs.replay import apply_step, saved_by_loop, vjp_program
 from tinygrad_de.programs.trees import Structure, flatten, unflatten
 
 _SHRINKAGE = 16
@@ -46,11 +46,25 @@ def trace_pure(name: str, function: Callable[..., Any], blanks: Sequence[Blank])
     return None if any(x.device != "cpu" for x in captured.program.inputs + captured.program.steps) else captured
 
 
+def _saved_rows(program: Program) -> list[Symbol]:
+    """New steps for all the results of a program's loops that its backward pass may read."""
+    results = [(x.inputs[0], x.attributes["index"]) for x in program.steps if x.op is PICK]
+    for step in program.steps:
+        if step.op.family == "loop":
+            results += [(step, at) for at in saved_by_loop(step.attributes["body"], step.attributes["carried"])]
+    return [
+        Symbol(loop.trace, PICK, [loop], {"index": at}, loop.parts[at], loop.device)
+        for loop, at in dict.fromkeys(results)
+        if loop.op.family == "loop"
+    ]
+
+
 class Fused:
     """Call it with tensors that lie as those traced did. The backward pass computes again all but the `saved` steps.
 
     Attributes:
         differentiable: The positions of the results that gradients flow through.
+        rows: What its loops save. That takes much memory, so `forwards` has code for calls without and with a graph.
         op, attributes: Of its node. A function that is one primitive stays that in drawings and second derivatives.
     """
 
@@ -85,12 +99,20 @@ class Fused:
         reductions = [x for x in program.steps if x.op is SUM or (x.op.family == "reduction" and x not in reached)]
         self.saved = [x for x in reductions if x.size * _SHRINKAGE <= x.inputs[0].size <= program.inputs[0].size]
         self.saved = [x for x in self.saved if x not in program.outputs]
-        whole = Program(program.inputs, program.steps, program.outputs + self.saved)
-        self.forward = self.compile(whole, arrays + self.constants, models)
+        self.rows = _saved_rows(program) if self.differentiable else []
+        self.forwards: list[Run | None] = [None, None]
+        if not self.rows:
+            self.forwards = [self._compile_forward(arrays, models, self.saved)] * 2
+        self.second_order: dict[tuple[Any, ...], Fused | None] = {}
         self.backwards: dict[tuple[Any, ...], tuple[Run, list[int | None]]] = {}
         self.op, self.attributes = Primitive(name, "heavy", NotImplemented, NotImplemented, (), self._rule), {}
         if program.steps == program.outputs and [x.inputs for x in program.steps] == [tuple(program.inputs)]:
             self.op, self.attributes = program.steps[0].op, program.steps[0].attributes
+
+    def _compile_forward(self, arrays: list[ndarray], models: list[ndarray], saved: list[Symbol]) -> Run:
+        program = self.program
+        steps = program.steps + [x for x in saved if x.op is PICK]
+        return self.compile(Program(program.inputs, steps, program.outputs + saved), arrays + self.constants, models)
 
     @staticmethod
     def blank(x: ndarray) -> Blank:
@@ -120,9 +142,15 @@ class Fused:
             parents.append(parent := x._node)
             if parent is not None and parent.tracked:
                 tracked = True
-        arrays = self.forward(*values, *self.constants)
+        tracked = tracked and mode.recording
+        forward = self.forwards[tracked]
+        if forward is None:
+            forward = self.forwards[tracked] = self._compile_forward(
+                values, [], self.saved + self.rows if tracked else []
+            )
+        arrays = forward(*values, *self.constants)
         results = list(map(wrap, arrays[:count]))
-        if tracked and mode.recording and self.differentiable:
+        if tracked and self.differentiable:
             alone = len(self.differentiable) == 1
             output = arrays[self.differentiable[0]] if alone else tuple(arrays[:count])
             node = Node(self.op, parents, values, output, self.attributes, mode.scope)
@@ -142,10 +170,28 @@ class Fused:
     ) -> Sequence[Tensor | None]:
         mode, node = current_mode(), output._node
         seeds = grad if type(grad) is dict else {self.differentiable[0]: grad}
+        if mode.recording and mode.plain and type(self) is Fused:
+            return self._recorded_gradients(seeds, inputs, needed)
         if mode.recording or not mode.plain or node is None:
             return self._gradients(seeds, inputs, needed, {})
         arrays = {position: x._value for position, x in seeds.items()} if type(grad) is dict else grad._value
         return [None if x is None else wrap(x) for x in node.shortcut.gradients(node, arrays, needed)]
+
+    def _recorded_gradients(
+        self, seeds: dict[int, Tensor], inputs: Sequence[Tensor], needed: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """As one more native step, which can be differentiated in its turn."""
+
+        def gradients(inputs: list[Tensor], seeds: dict[int, Tensor]) -> dict[int, Tensor]:
+            return {at: x for at, x in enumerate(self._gradients(seeds, inputs, needed, {})) if x is not None}
+
+        key = (*needed, *[(position, x._value.strides, x._value.dtype) for position, x in seeds.items()])
+        if key not in self.second_order:
+            gradients.__name__ = f"{self.name} backward"
+            self.second_order[key] = Fused.of(gradients, (list(inputs), seeds), {}, exact=False)
+        fused = self.second_order[key]
+        found = gradients(list(inputs), seeds) if fused is None else fused([*inputs, *seeds.values()])
+        return [found.get(position) for position in range(len(inputs))]
 
     def _gradients(
         self, seeds: Mapping[int, Tensor], inputs: Sequence[Tensor], needed: Sequence[bool], made: dict[Symbol, Any]
@@ -156,7 +202,7 @@ class Fused:
         def here(step: Symbol, values: Sequence[Tensor]) -> Tensor:
             with using(scope=scope):  # The program serves many layers, and observers must learn which one this is.
                 result = apply_step(step, values)
-            if step in made:
+            if step in made or step.op.family == "loop":
                 made[step] = result._value
             return result
 
@@ -188,7 +234,12 @@ class Fused:
             captured = trace_call(self.name, sweep, list(map(self.blank, arrays)))
         # The saved steps become inputs. The checks, which the forward pass has made, are left out.
         inputs, constants = list(captured.program.inputs), [x._value for x in captured.closure]
-        inputs[count + len(seeded) : len(arrays)] = made.values()
+        start = len(arrays) - len(self.rows)
+        inputs[count + len(seeded) : start] = [made[x] for x in self.saved]
+        rows = {(made.get(x.inputs[0]), x.attributes["index"]): given for x, given in zip(self.rows, inputs[start:])}
+        for x in captured.program.steps if rows else ():
+            if x.op is PICK and (given := rows.get((x.inputs[0], x.attributes["index"]))):
+                x.op, x.inputs, x.attributes = IDENTITY, (given,), {}
         if not models:
             return (lambda *arrays: []), places
         run = self.compile(Program.between(inputs, captured.program.outputs), arrays + constants, models)

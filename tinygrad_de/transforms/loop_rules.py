@@ -12,13 +12,11 @@ from tinygrad_de.engine.dispatch import pick
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import Symbol
-from tinygrad_de.ops.elementwise import TRANSCENDENTAL
-from tinygrad_de.ops.movement import PICK
 from tinygrad_de.ops.primitive import Spec, define
 from tinygrad_de.programs.capture import Blank, blank, capture_rule, passes_gradients
 from tinygrad_de.programs.leaves import move_axis, zeros
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import replay
+from tinygrad_de.programs.replay import replay, saved_by_loop
 from tinygrad_de.transforms.batching import RULES, Batch, repeated, replay_batched
 from tinygrad_de.transforms.loop import reached, split_loop, unroll
 
@@ -36,13 +34,6 @@ def _infer(*inputs: Spec, body: Program, carried: int, scanned: int, length: int
     each_step = body.inputs[:carried] + body.steps
     finals = [Spec(x.shape, x.dtype) for x in inputs[:carried]]
     return finals + [Spec((length, *symbol.shape), symbol.dtype) for symbol in each_step]
-
-
-def _worth_saving(step: Symbol) -> bool:
-    """Whether the backward pass reads this value from the forward one. The others it computes again."""
-    if step.op is PICK:
-        return step.inputs[0].op.family != "attach"
-    return step.op.name in TRANSCENDENTAL or step.op.family in ("contraction", "reduction", "host")
 
 
 def _leading_to(body: Program, carried: int, targets: Sequence[Symbol]) -> set[Symbol]:
@@ -77,7 +68,7 @@ def _gradient(
     moving = [i for i in wanted if i < carried and body.inputs[i] in leading]
     wanted = [i for i in wanted if i >= carried or i in moving]
     sources = [body.outputs[i] for i in moving] + [values[i] for i in seeded]
-    saved = [i for i, x in values.items() if i < 2 * carried or _worth_saving(x)]
+    saved = saved_by_loop(body, carried)
     cuts: list[Symbol] = []
 
     def backward_row(*arguments: Tensor) -> list[Tensor | None]:
