@@ -82,6 +82,18 @@ def reachable(objects: Iterable[Any], stop: Callable[[Any], bool]) -> Iterator[A
             waiting += gc.get_referents(value)
 
 
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    """For a block that makes many objects which all stay alive. Searching them for cycles would be in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def cached_results(function: Any) -> list[Any]:
     """What a function under `functools.cache` or `lru_cache` may return without running. Some keys come along."""
     held = [x for x in gc.get_referents(function) if x is not vars(function) and x is not function.__wrapped__]

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import gc
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from types import MethodType
 from typing import Any
 
+from tinygrad_de.cpython import without_collector
 from tinygrad_de.drawing.diagram import Diagram
 from tinygrad_de.drawing.kernels import from_jitted
 from tinygrad_de.drawing.naming import keyed_tensors
@@ -85,23 +84,11 @@ def draw(
         depth, [expand] if isinstance(expand, str) else expand, derivatives, backward, roll, parameters, title or "",
         direction, page_size(fit), legend, max_nodes,
     )  # fmt: skip
-    with _without_collector():
+    with without_collector():
         measured = gradients or (None if backward or derivatives else False)
         diagram = _convert(subject, inputs, keywords, measured, _marks(highlight))
         shown, figure = simplify(diagram, options)
     return Drawing(figure, to_text(shown), functools.partial(graph_page, diagram, options), title or "", dpi)
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """A long graph is many objects that all stay alive. Searching them for cycles would add a third to the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def refuse_tracing(operation: str) -> None:

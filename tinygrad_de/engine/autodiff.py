@@ -112,10 +112,11 @@ def _gradients(
         return [None] * len(inputs)
     wanted, others = set(ends), any(seed.requires_grad for seed in seeds)
     for node in ancestors(sources, since=min(end.order for end in ends)):
-        parents = [parent for parent in node.parents if parent is not None and parent.tracked]
-        if any(parent in wanted for parent in parents):
-            wanted.add(node)
-        others = others or any(parent not in wanted for parent in parents)
+        for parent in node.parents:
+            if parent in wanted:
+                wanted.add(node)
+            elif parent is not None and parent.tracked:
+                others = True
     if create_graph is None:
         mode = current_mode()
         create_graph = mode.recording and (others or mode.trace is not None)

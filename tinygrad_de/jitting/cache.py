@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+from tinygrad_de.cpython import without_collector
 from tinygrad_de.engine.modes import current_mode, user_site, using
 from tinygrad_de.jitting.source import Miss
 from tinygrad_de.programs.trees import flatten
@@ -104,9 +105,11 @@ class Cache:
                 "td.jit cannot follow this Python's bytecode, so it runs eagerly", RuntimeWarning, stacklevel=4
             )
             return self.function(*args, **kwargs)
-        writer = self.write(args, kwargs)
+        with without_collector():
+            writer = self.write(args, kwargs)
         try:
-            entry = writer.build(entries, lambda function: entry_point(Cache(function)))
+            with without_collector():
+                entry = writer.build(entries, lambda function: entry_point(Cache(function)))
             self.traces += 1
             if not writer.recording.once:
                 entries.append(entry)

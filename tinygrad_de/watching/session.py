@@ -27,6 +27,8 @@ from tinygrad_de.watching.values import ABSENT, all_atoms, is_atom, same
 from tinygrad_de.watching.watcher import Watcher
 
 _WRAPPERS = tuple(f"{purity.PACKAGE}.{name}" for name in ("transforms", "programs", "engine.modes"))
+_HOLDERS = frozenset({CellType, MethodType, tuple, dict, list})
+_OUR_DATA = (Tensor, Node, Symbol, Program)
 
 
 class _Session(Pausable):
@@ -153,16 +155,23 @@ def run_watched(watcher: Watcher, function: Callable[..., Any], args: Any, kwarg
 def count_as_outside(watcher: Watcher, function: Callable[..., Any]) -> None:
     """Prepare to watch one of this package's functions that holds the user's function and objects."""
 
-    def is_not_ours(value: Any) -> bool:
-        if type(value) in (CellType, MethodType, tuple, dict, list):
+    def is_theirs(value: Any) -> bool:
+        kind = type(value)
+        if kind in _HOLDERS:
             return False
-        module = value.__globals__.get("__name__") if type(value) is FunctionType else type(value).__module__
-        return not str(module).startswith(_WRAPPERS) or purity.trust_of(module) is not Trust.TRUSTED
+        module = value.__globals__.get("__name__") if kind is FunctionType else kind.__module__
+        return kind is Program or not _wraps(module)
 
-    for value in reachable([function], lambda x: is_not_ours(x) or type(x) is Program):
-        if is_not_ours(value) and is_opened(value) and not issubclass(type(value), Tensor | Node | Symbol):
+    for value in reachable([function], is_theirs):
+        if not issubclass(type(value), _OUR_DATA) and is_theirs(value) and is_opened(value):
             watcher.root(value, getattr(value, "__name__", type(value).__name__) if callable(value) else "an argument")
             watcher.use(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _wraps(module: str | None) -> bool:
+    """Whether a module is one of ours whose functions and objects hold the user's."""
+    return str(module).startswith(_WRAPPERS) and purity.trust_of(module) is Trust.TRUSTED
 
 
 def is_log(place: Place) -> bool:

@@ -188,23 +188,37 @@ class QuickWatcher(Watcher):
     def _seen_in_object(self, value: Any) -> list[Any]:
         if not _is_layer(value):
             return super()._seen_in_object(value)
-        found = [] if trust_of(type(value).__module__) is Trust.OWN else super()._seen_in_object(value)
-        for part in reachable([value], lambda x: x is not value and not _may_hold_layers(x)):
-            if part is not value and type(part) not in PLAIN and (_is_layer(part) or _runs_python(part)):
+        found = super()._seen_in_object(value) if not _is_own_layer(type(value)) else []
+        for part in reachable([value], lambda x: x is not value and not _is_passed_through(x)):
+            if part is not value and type(part) not in _INERT and (_is_layer(part) or _runs_python(part)):
                 self.root(part, type(part).__name__)
-                found.append(part)
+                if not _is_own_layer(type(part)):
+                    found.append(part)
         return found
 
 
-def _is_layer(value: Any) -> bool:
-    kind = type(value)
+@functools.lru_cache(maxsize=512)
+def _derives_from_layer(kind: type) -> bool:
     return not issubclass(kind, Tensor) and any(trust_of(base.__module__) is Trust.OWN for base in kind.__mro__)
 
 
+def _is_layer(value: Any) -> bool:
+    return _derives_from_layer(type(value))
+
+
+def _is_own_layer(kind: type) -> bool:
+    return _derives_from_layer(kind) and trust_of(kind.__module__) is Trust.OWN
+
+
+def _is_passed_through(value: Any) -> bool:
+    """Whether a part of a layer is one of this package's layers too, or a container that may hold some."""
+    if type(value) in (list, tuple, dict):
+        return not PLAIN.issuperset(map(type, parts_of(value)))
+    return _is_own_layer(type(value))
+
+
 def _runs_python(value: Any) -> bool:
-    is_wrapper = type(value) in (MethodType, functools.partial) or (callable(value) and hasattr(value, "__wrapped__"))
+    if not callable(value):
+        return False
+    is_wrapper = type(value) in (MethodType, functools.partial) or hasattr(value, "__wrapped__")
     return is_wrapper or purity.is_watched(value) or purity.is_watched(Member.get(type(value), "__call__"))
-
-
-def _may_hold_layers(value: Any) -> bool:
-    return type(value) in (list, tuple, dict) and not PLAIN.issuperset(map(type, parts_of(value)))
