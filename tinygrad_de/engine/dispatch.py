@@ -17,7 +17,7 @@ from tinygrad_de.engine.modes import Mode, current_mode, user_site
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, constant, wrap
 from tinygrad_de.engine.tracing import StandIn, Symbol
 from tinygrad_de.ops import DType, Primitive
-from tinygrad_de.ops.elementwise import CAST, COMPARISONS, FLOAT_ONLY, INTEGER_ONLY, NOT_FOR_BOOL
+from tinygrad_de.ops.elementwise import CAST, COMPARISONS, FLOAT_ONLY, INTEGER_ONLY, NOT_FOR_BOOL, broadcast_shapes
 from tinygrad_de.ops.movement import LARGE, LITERAL, PICK, TRANSFER
 
 SCALARS = (float, int, np.floating, np.integer, np.bool_, StandIn)
@@ -66,8 +66,7 @@ def _trace(op: Primitive, attributes: dict[str, Any], mode: Mode, inputs: Sequen
         device = value.device if device in (None, value.device) else ""
         values.append(value)
         parents.append(parent)
-    if not device or "device" in attributes:
-        device = _device(op, values, attributes)
+    device = attributes.get("device") or device or _device(op, values, attributes)
     output = Symbol(trace, op, values, attributes, op.infer(*values, **attributes), device)
     if op.family == "check":
         trace.checks.append(output)
@@ -150,13 +149,23 @@ def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
     return items
 
 
-def _already_suit(operands: Sequence[Any]) -> bool:
-    """Whether all are tensors of floats that are alike, as most are."""
-    first = getattr(operands[0], "_value", None)
+def _as_floats(operands: Sequence[Any]) -> Sequence[Tensor] | None:
+    """`promote` for the usual case: CPU tensors of one float dtype, and Python's numbers. Else None."""
+    dtype, has_number = None, False
     for x in operands:
-        if not isinstance(x, Tensor) or x._value.dtype is not first.dtype or x._value.shape != first.shape:  # type: ignore[union-attr]
-            return False
-    return first.dtype.kind == "f" and (bool(first.shape) or len(operands) == 1)  # type: ignore[union-attr]
+        if type(x) is float or type(x) is int:
+            has_number = True
+        elif (
+            not isinstance(x, Tensor)
+            or (dtype is not None and x._value.dtype is not dtype)
+            or (type(x._value) is not ndarray and x._value.device != "cpu")
+        ):
+            return None
+        else:
+            dtype = x._value.dtype
+    if dtype is None or dtype.kind != "f":
+        return None
+    return [x if isinstance(x, Tensor) else scalar(x, dtype) for x in operands] if has_number else operands
 
 
 def apply_elementwise(op: Primitive, *operands: TensorLike) -> Tensor:
@@ -166,28 +175,26 @@ def apply_elementwise(op: Primitive, *operands: TensorLike) -> Tensor:
 
 def suited(op: Primitive, operands: Sequence[Any]) -> Sequence[Tensor]:
     """The operands of an elementwise primitive, checked, as Tensors of one dtype."""
-    if op not in INTEGER_ONLY and _already_suit(operands):
-        return operands
     try:
-        inputs = promote(*operands, floating=op in FLOAT_ONLY)
+        inputs = _as_floats(operands) or promote(*operands, floating=op in FLOAT_ONLY)
     except OverflowError as error:
         if op.name not in COMPARISONS:
             raise OverflowError(f"{op.name}: {error}. Convert the tensor to a wider type with .astype()") from None
         inputs = promote(*map(as_tensor, operands))  # Any integer can be compared with, as in NumPy.
-    kind = inputs[0].dtype.kind
+    kind = inputs[0]._value.dtype.kind
     if (kind == "f" and op in INTEGER_ONLY) or (kind == "b" and op in NOT_FOR_BOOL):
         raise TypeError(f"{op.name} is not defined for dtype {inputs[0].dtype}. Convert with .astype()")
-    check_broadcast(op.name, *inputs)
+    if inputs[0]._value.shape != inputs[-1]._value.shape or len(inputs) > 2:
+        check_broadcast(op.name, *inputs)
     return inputs
 
 
 def check_broadcast(operation: str, *inputs: Tensor) -> None:
     shapes = [x._value.shape for x in inputs]
-    if len({*shapes, ()}) <= 2:
-        return
-    for place in range(1, max(map(len, shapes)) + 1):
-        if len({shape[-place] for shape in shapes if len(shape) >= place} - {1}) > 1:
-            raise ValueError(
-                f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast. "
-                "Counted from the last axis, sizes must be equal or 1"
-            )
+    try:
+        broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(
+            f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast. "
+            "Counted from the last axis, sizes must be equal or 1"
+        ) from None

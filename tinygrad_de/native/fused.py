@@ -24,7 +24,8 @@ from tinygrad_de.ops.movement import BROADCAST, PICK
 from tinygrad_de.ops.reduction import SUM
 from tinygrad_de.programs.capture import Blank, Captured, dependents, passes_gradients, trace_call
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import apply_step, saved_by_loop, vjp_program
+from tinygrad_de.programs.replay import apply_step, vjp_program
+from tinygrad_de.programs.saving import saved_by_loop
 from tinygrad_de.programs.trees import Structure, flatten, unflatten
 
 _SHRINKAGE = 16

@@ -1,5 +1,6 @@
 """Primitives that work element by element. Their inputs broadcast, and have one dtype."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,14 @@ from tinygrad_de.ops import special
 from tinygrad_de.ops.primitive import DType, Primitive, Rule, Spec, define
 
 BOOL = np.dtype(bool)
+broadcast_shapes = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
 
 
 def _broadcast(*inputs: Spec) -> Spec:
     shape = inputs[-1].shape
     for x in inputs:
         if x.shape and x.shape != shape:
-            shape = np.broadcast_shapes(shape, x.shape) if shape else x.shape
+            shape = broadcast_shapes(shape, x.shape)
     return Spec(shape, inputs[-1].dtype)
 
 

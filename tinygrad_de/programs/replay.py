@@ -11,8 +11,6 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import MODE, Mode, current_mode, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol, Trace
-from tinygrad_de.ops.elementwise import TRANSCENDENTAL
-from tinygrad_de.ops.movement import PICK
 from tinygrad_de.programs.program import Program
 
 
@@ -73,14 +71,3 @@ def vjp_program(
     chosen = [x for x, wanted in zip(variables, needed) if wanted]
     found = iter(gradients(outputs, list(seeds.values()), chosen, create_graph=record))
     return [next(found) if wanted else None for wanted in needed]
-
-
-def saved_by_loop(body: Program, carried: int) -> list[int]:
-    """The positions of the results of a loop step that its backward pass reads. It computes the others again."""
-
-    def is_costly(step: Symbol) -> bool:
-        if step.op is PICK:
-            return step.inputs[0].op.family != "attach"
-        return step.op.name in TRANSCENDENTAL or step.op.family in ("contraction", "reduction", "host")
-
-    return [*range(carried, 2 * carried), *[at for at, step in enumerate(body.steps, 2 * carried) if is_costly(step)]]

@@ -12,7 +12,7 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.contraction import CONTRACT
-from tinygrad_de.ops.elementwise import ADD, IDENTITY, NEGATIVE, SUBTRACT
+from tinygrad_de.ops.elementwise import ADD, IDENTITY
 from tinygrad_de.ops.indexing import SCATTER
 from tinygrad_de.ops.movement import BROADCAST, CONCATENATE, PICK, RESHAPE, TRANSPOSE, WINDOWS
 from tinygrad_de.ops.reduction import SUM
@@ -20,6 +20,7 @@ from tinygrad_de.programs.capture import dependents
 from tinygrad_de.programs.leaves import zeros
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import apply_step, replay
+from tinygrad_de.programs.saving import is_linear
 from tinygrad_de.transforms.batching import repeated, replay_batched, with_new_label
 
 MAX_STACKED_BYTES = 1 << 26
@@ -143,9 +144,6 @@ class _Splitter:
     def fits_after(self, targets: Sequence[Symbol]) -> bool:
         return all(self.fits(symbol) for group in self.after(targets) for symbol in group)
 
-    def _is_linear(self, step: Symbol) -> bool:
-        return step.op in (ADD, SUBTRACT, NEGATIVE, IDENTITY) or step.op.family == "movement"
-
     def _sums_rows(self, step: Symbol) -> bool:
         return step.op in (CONTRACT, SCATTER) and self.varying.issuperset(step.inputs)
 
@@ -155,7 +153,7 @@ class _Splitter:
         Returns those steps as a program whose inputs are summed plainly, and all the values that it needs stacked.
         """
         steps = [step for step in self.steps_for([total], self.inside) if step.recorded]
-        movable = {step for step in steps if self._is_linear(step) or self._sums_rows(step)}
+        movable = {step for step in steps if is_linear(step) or self._sums_rows(step)}
         plain: dict[Symbol, None] = {}
         pushed, waiting = set(), [total]
         while waiting:
@@ -164,7 +162,7 @@ class _Splitter:
                 plain[symbol] = None
             elif symbol not in pushed:
                 pushed.add(symbol)
-                waiting.extend(symbol.inputs if self._is_linear(symbol) else ())
+                waiting.extend(symbol.inputs if is_linear(symbol) else ())
         program = Program(list(plain), [step for step in steps if step in pushed], [total])
         return program, [*plain, *[x for step in program.steps if self._sums_rows(step) for x in step.inputs]]
 
@@ -174,7 +172,7 @@ class _Splitter:
     def run_sum(self, plan: Program) -> Tensor:
         totals = {x: apply(SUM, self.stacked(x), axes=(0,), keepdims=False) for x in plan.inputs}
         for step in plan.steps:
-            if self._is_linear(step):
+            if is_linear(step):
                 totals[step] = apply_step(step, [totals[x] for x in step.inputs])
             elif step.op is SCATTER:
                 totals[step] = apply_step(step, [self.known[x] for x in step.inputs])

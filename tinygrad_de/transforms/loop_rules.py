@@ -16,7 +16,8 @@ from tinygrad_de.ops.primitive import Spec, define
 from tinygrad_de.programs.capture import Blank, blank, capture_rule, passes_gradients
 from tinygrad_de.programs.leaves import move_axis, zeros
 from tinygrad_de.programs.program import Program
-from tinygrad_de.programs.replay import replay, saved_by_loop
+from tinygrad_de.programs.replay import replay
+from tinygrad_de.programs.saving import saved_by_loop
 from tinygrad_de.transforms.batching import RULES, Batch, repeated, replay_batched
 from tinygrad_de.transforms.loop import reached, split_loop, unroll
 
