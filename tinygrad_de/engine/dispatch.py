@@ -155,14 +155,12 @@ def _as_floats(operands: Sequence[Any]) -> Sequence[Tensor] | None:
     for x in operands:
         if type(x) is float or type(x) is int:
             has_number = True
-        elif (
-            not isinstance(x, Tensor)
-            or (dtype is not None and x._value.dtype is not dtype)
-            or (type(x._value) is not ndarray and x._value.device != "cpu")
-        ):
+            continue
+        if not isinstance(x, Tensor) or (type(x._value) is not ndarray and x._value.device != "cpu"):
             return None
-        else:
-            dtype = x._value.dtype
+        if dtype is not None and x._value.dtype is not dtype:
+            return None
+        dtype = x._value.dtype
     if dtype is None or dtype.kind != "f":
         return None
     return [x if isinstance(x, Tensor) else scalar(x, dtype) for x in operands] if has_number else operands
