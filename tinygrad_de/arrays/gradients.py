@@ -44,6 +44,10 @@ def get_grad(x: Tensor) -> Tensor | None:
 
 
 def set_grad(x: Tensor, gradient: TensorLike | None) -> None:
+    node = x._node
+    if gradient is None and type(node) is Leaf and node.tracked and node._history is None and current_mode().plain:
+        node._value = None  # The usual case of what follows, in a fifth of the time.
+        return
     leaf = gradient_cell(x)
     if leaf is None:
         if gradient is not None:

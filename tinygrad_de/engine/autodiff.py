@@ -39,8 +39,8 @@ def seed_for(output: Tensor, gradient: TensorLike | None, operation: str) -> Ten
                 f"{operation}: the output has shape {output.shape}, not one element. Reduce it, as with .sum(), "
                 "or pass a gradient of that shape"
             )
-        if current_mode().trace is None and output.device == "cpu":
-            return wrap(np.array(1, output.dtype).reshape(output.shape))
+        if type(value := output._value) is np.ndarray and current_mode().trace is None:
+            return wrap(np.array(1, value.dtype, ndmin=value.ndim))
         return promote(output.detach(), 1)[1].broadcast_to(output.shape)
     seed = gradient if isinstance(gradient, Tensor) else Tensor(gradient, dtype=output.dtype, device=output.device)
     if seed.shape != output.shape:
@@ -75,8 +75,12 @@ def _backward(node: Node, seed: Tensor, retain_graph: bool) -> None:
 
 def accumulate(found: Mapping[Node, Tensor]) -> None:
     """Add to the gradients of some leaves."""
+    plain = current_mode().plain
     with SHARED_STATE:
         for leaf, grad in found.items():
+            if plain and leaf._value is None:
+                leaf._value = grad._value
+                continue
             earlier = read(leaf)
             if earlier is not None:
                 with using(recording=False):

@@ -12,6 +12,7 @@ from tinygrad_de.ops import Primitive, Spec
 next_order = itertools.count().__next__
 LEAF = Primitive("leaf", "leaf", NotImplemented, NotImplemented)
 _KEPT_SIZE = 64
+_new_tuple = tuple.__new__
 
 
 class Node:
@@ -70,11 +71,12 @@ class Node:
 
 
 def _spec_unless_tiny(value: Any) -> Any:
-    if type(value) is tuple:
+    kind = type(value)
+    if kind is tuple:
         return tuple(map(_spec_unless_tiny, value))
-    if type(value) is Spec or (value.size <= _KEPT_SIZE and getattr(value, "base", None) is None):
+    if kind is Spec or (value.size <= _KEPT_SIZE and getattr(value, "base", None) is None):
         return value
-    return tuple.__new__(Spec, (value.shape, value.dtype))  # Spec(...) at half the cost.
+    return _new_tuple(Spec, (value.shape, value.dtype))  # Spec(...) at half the cost.
 
 
 class Leaf(Node):

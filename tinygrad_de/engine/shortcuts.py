@@ -17,7 +17,7 @@ from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.graph import LEAF, Node
 from tinygrad_de.engine.in_place import gradients_in_place, suits_in_place
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.sweep import Namespace, Pending, Swept, input_gradients, needed_inputs, unbroadcast
+from tinygrad_de.engine.sweep import Namespace, Pending, input_gradients, needed_inputs, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.elementwise import INTEGER_ONLY
@@ -116,8 +116,7 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
     """`sweep` on bare arrays, in a quiet context. It gives None if it meets a hook, another device or a NaN."""
     pending = Pending()
     totals, queue = pending.totals, pending.queue
-    swept: Swept = {}, []
-    found, passed = swept
+    found, passed = {}, []
     owned: set[Node] = set()  # Their totals have gone nowhere else.
     for seed in seeds:
         pending.add(*seed)
@@ -126,23 +125,16 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
         op = node.op
         if node.hooks:
             return None
-        if op is LEAF or node in ends:
-            found[node] = totals[node]
-            if op is LEAF:
-                continue
-        passed.append(node)
-        if (shortcut := node.shortcut) is not None:
-            pieces = shortcut.gradients(node, totals.pop(node), needed_inputs(node, wanted))
-            for parent, piece in zip(node.parents, pieces):
-                if parent is None or piece is None:
-                    continue
-                if parent in totals:
-                    totals[parent] = shortcut.add(totals[parent], piece)
-                else:
-                    totals[parent] = piece
-                    heappush(queue, (-parent.order, parent))
+        if op is LEAF:
             continue
-        if not op.rules or node.released or op in _NOT_BY_RULES:
+        if ends and node in ends:
+            found[node] = totals[node]
+        passed.append(node)
+        if node.shortcut is not None:
+            _pass_on_natively(node, pending, needed_inputs(node, wanted))
+            continue
+        rules = op.rules
+        if not rules or node.released or op in _NOT_BY_RULES:
             if op is TRANSFER:
                 return None
             _pass_on_tensors(node, pending, owned, needed_inputs(node, wanted))
@@ -152,16 +144,16 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
             position += 1
             if parent is None or not parent.tracked or (wanted is not None and parent not in wanted):
                 continue
-            rule = op.rules[position]
+            rule, total = rules[position], totals.get(parent)
             if rule is None:
                 continue
-            # Unpacking arguments costs as much as a tiny op, so the common cases spell them out.
-            if op is SLICE and parent in totals and grad.ndim:
+            if op is SLICE and total is not None and grad.ndim:
                 if parent not in owned:
-                    totals[parent] = np.array(totals[parent])
+                    total = totals[parent] = np.array(total)
                     owned.add(parent)
-                totals[parent][slice_key(attributes["starts"], attributes["steps"], grad.shape)] += grad
+                total[slice_key(attributes["starts"], attributes["steps"], grad.shape)] += grad
                 continue
+            # Unpacking arguments costs as much as a tiny op, so the common cases spell them out.
             if attributes or len(values) > 2:
                 piece = rule(_ON_ARRAYS, grad, node.output, *values, **attributes)
             elif len(values) == 2:
@@ -170,14 +162,30 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
                 piece = rule(_ON_ARRAYS, grad, node.output, values[0])
             if piece.shape != values[position].shape:
                 piece = unbroadcast(_ON_ARRAYS, piece, values[position].shape)
-            if parent in totals:
-                totals[parent] = totals[parent] + piece
-            else:
-                totals[parent] = piece
+            if total is not None:
+                totals[parent] = total + piece
+                continue
+            totals[parent] = piece
+            if parent.op is not LEAF:
                 heappush(queue, (-parent.order, parent))
-                if op is SLICE:
-                    owned.add(parent)
-    return None if any(map(has_nan, found.values())) else swept
+            if op is SLICE:
+                owned.add(parent)
+    found.update(totals)  # Only those of leaves are left.
+    for node, grad in found.items():
+        if node.hooks or has_nan(grad):
+            return None
+    return found, passed
+
+
+def _pass_on_natively(node: Node, pending: Pending, needed: list[bool]) -> None:
+    totals = pending.totals
+    for parent, piece in zip(node.parents, node.shortcut.gradients(node, totals.pop(node), needed)):
+        if parent is None or piece is None:
+            continue
+        if parent in totals:
+            totals[parent] = node.shortcut.add(totals[parent], piece)
+        else:
+            pending.add(parent, piece)
 
 
 def _pass_on_tensors(node: Node, pending: Pending, owned: set[Node], needed: list[bool]) -> None:

@@ -49,7 +49,7 @@ class Updater:
             if entry.calls == choice.PATIENCE + 1:
                 entry.run = _compile(function, settings, inputs, arrays)
             if entry.run is None:
-                _assign(function(settings, list(map(wrap, inputs)), targets), targets)
+                _assign(function(settings, list(map(wrap, inputs)), list(map(wrap, arrays))), targets)
                 return True
             own = {id(reference()) for reference in self._arrays}
             foreign = [place for place, x in enumerate(arrays) if id(x) not in own]

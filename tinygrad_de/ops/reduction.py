@@ -45,8 +45,10 @@ def _extremum_rule(m: Any, g: Array, y: Array, x: Array, axes: Shape, keepdims: 
 
 
 def _sum(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
-    if x.size <= LONG or xp is not np or not axes:
+    if xp is not np:
         return x.sum(axes, x.dtype, None, keepdims)
+    if x.size <= LONG or not axes:
+        return np.add.reduce(x, axes, x.dtype, None, keepdims)
     count = math.prod([x.shape[axis] for axis in axes])
     adjacent = x.flags.forc if len(axes) == x.ndim else x.flags.c_contiguous and axes[0] + len(axes) == x.ndim
     if count > (_PAIRWISE if adjacent else LONG) and x.dtype.kind == "f":

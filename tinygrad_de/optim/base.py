@@ -93,9 +93,8 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. A `closure` is called first, and its result returned."""
         loss = None if closure is None else closure()
-        with using(recording=False):
-            for group in self.param_groups:
-                _update_group(self.update, group)
+        for group in self.param_groups:
+            _update_group(self.update, group)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -207,8 +206,9 @@ def _update_all(
         adapt(retune, active, options | {"cycled": rates[1]})
     settings = update, tuple(active[0]), *options.items()
     if updater is None or not updater(_next_values, settings, inputs, targets):
-        for target, result in zip(targets, _next_values(settings, list(map(wrap, inputs)), targets)):
-            target.assign(result)
+        with using(recording=False):
+            for target, result in zip(targets, _next_values(settings, list(map(wrap, inputs)), targets)):
+                target.assign(result)
 
 
 def _follow(state: Tensor, parameter: Tensor) -> None:
