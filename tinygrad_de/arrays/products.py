@@ -15,6 +15,7 @@ from tinygrad_de.arrays.shaping import with_axes, with_shape
 from tinygrad_de.engine.dispatch import apply, promote
 from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
+from tinygrad_de.engine.shortcuts import contracted
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT, Labels
@@ -75,7 +76,7 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     if len(labels[2]) > 2:
         a, b = with_shape(a, left), with_shape(b, right)
     elif a._value.dtype.kind == "f":
-        return apply(CONTRACT, a, b, labels=labels)
+        return contracted(a, b, labels)
     return _contract(a, b, labels)
 
 

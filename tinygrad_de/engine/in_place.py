@@ -38,8 +38,7 @@ def apply_over(op: Primitive, x: Tensor, *others: Tensor, known_holders: int = 0
 def add_onto_product(product: Tensor, bias: Tensor) -> Tensor:
     """product + bias, for a product that was just made, and that nobody else has. No rule needs its values."""
     value, other, mode = product._value, bias._value, current_mode()
-    alike = mode.plain and type(value) is np.ndarray is type(other) and value.dtype is other.dtype
-    if not alike or value.size < LARGE:
+    if not (mode.plain and type(value) is np.ndarray is type(other) and value.dtype is other.dtype):
         return product + bias
     quiet_context().run(np.add, value, other, value)
     spec = Spec(value.shape, value.dtype)

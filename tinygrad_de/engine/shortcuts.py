@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from tinygrad_de.backends.cpu import has_nan, quiet_context
-from tinygrad_de.engine.dispatch import apply_elementwise
+from tinygrad_de.engine.dispatch import apply, apply_elementwise
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.graph import LEAF, Node
 from tinygrad_de.engine.in_place import gradients_in_place, suits_in_place
@@ -20,6 +20,7 @@ from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.sweep import Namespace, Pending, input_gradients, needed_inputs, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.ops import Primitive
+from tinygrad_de.ops.contraction import CONTRACT, Labels
 from tinygrad_de.ops.elementwise import INTEGER_ONLY
 from tinygrad_de.ops.indexing import GATHER, PUT
 from tinygrad_de.ops.movement import LARGE, PICK, SLICE, TRANSFER, UPDATE, slice_key
@@ -89,6 +90,19 @@ def binary(
         return result
 
     return (lambda a, b: general(op, a, b)) if op in INTEGER_ONLY else function
+
+
+def contracted(a: Tensor, b: Tensor, labels: Labels) -> Tensor:
+    """`apply(CONTRACT, a, b, labels=labels)`, for floats."""
+    mode, x, y = current_mode(), a._value, b._value
+    if not (mode.plain and type(x) is ndarray is type(y) and labels[2]):
+        return apply(CONTRACT, a, b, labels=labels)
+    result, left, right = _new(Tensor), a._node, b._node
+    result._value = output = quiet_context().run(CONTRACT.kernel, np, x, y, labels)
+    result._node = result._origin = result._history = None
+    if mode.recording and ((left is not None and left.tracked) or (right is not None and right.tracked)):
+        result._node = Node(CONTRACT, (left, right), (x, y), output, {"labels": labels}, mode.scope)
+    return result
 
 
 def is_small_on_cpu(x: Any) -> bool:

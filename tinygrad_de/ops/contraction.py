@@ -103,6 +103,12 @@ def _large_product() -> Callable[[Array, Array], Array]:
 
 
 def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
+    left, right, result = labels
+    if len(left) == len(right) == len(result) == 2 and a.size > 1 < b.size and a.size * b.size <= _ONE_THREAD:
+        if result[0] in right:
+            a, b, left, right = b, a, right, left
+        if result[0] not in right and result[1] not in left:  # Two small matrices, which need no plan.
+            return (a if left[0] == result[0] else a.T).dot(b if right[1] == result[1] else b.T)
     swap, terms, left_axes, left_shape, right_axes, right_shape, shape, axes = _as_product(
         labels, a.shape, b.shape, a.strides, b.strides
     )

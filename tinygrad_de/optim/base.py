@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tinygrad_de.arrays.gradients import gradient_cell
+from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import call_own_code, current_mode, using
 from tinygrad_de.engine.tensor import Tensor, as_tensor, read, wrap, write
 from tinygrad_de.native.updates import Updater
@@ -186,7 +187,11 @@ def _update_all(
 ) -> None:
     inputs, active, targets = [], [], list[Tensor]()
     for parameter, state in zip(params, states):
-        if (cell := gradient_cell(parameter)) is None or (grad := read(cell)) is None:
+        if updater is not None and type(leaf := parameter._node) is Leaf and leaf.tracked:
+            grad = leaf._value  # What the next lines come to, when nothing traces.
+        else:
+            grad = None if (cell := gradient_cell(parameter)) is None else read(cell)
+        if grad is None:
             continue
         value = parameter._value
         if type(value) is not np.ndarray or type(grad) is not np.ndarray:

@@ -12,6 +12,7 @@ A transposed layer runs the same links the other way: the contraction, then the 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from tinygrad_de.arrays.joining import tile
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.in_place import add_onto_product
 from tinygrad_de.engine.modes import composite
+from tinygrad_de.engine.shortcuts import contracted
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
 from tinygrad_de.native.rounding import round_sides, with_sides
@@ -38,7 +40,7 @@ from tinygrad_de.nn.functional.arguments import (
 from tinygrad_de.nn.functional.padding import NUMPY_MODES, Widths, pad_last, padding_widths, spans, window_counts
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT, Labels
-from tinygrad_de.ops.movement import OVERLAP_ADD, RESHAPE, WINDOWS
+from tinygrad_de.ops.movement import LARGE, OVERLAP_ADD, RESHAPE, WINDOWS
 
 __all__ = [
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear",
@@ -52,7 +54,7 @@ BATCH, GROUP, UNIT, FIELD = range(4)
 POSITIONS, TAPS = (4, 5, 6), (7, 8, 9)
 
 
-@planner
+@functools.lru_cache(maxsize=512)
 def _dense_labels(name: str, x: Shape, weight: Shape, bias: Shape | None, transposed: bool) -> Labels:
     if len(weight) != 2:
         raise ValueError(f"{name}: the weight has shape {weight}, but must be a matrix")
@@ -69,10 +71,11 @@ def _dense_labels(name: str, x: Shape, weight: Shape, bias: Shape | None, transp
 
 def _dense(name: str, x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor:
     x, weight = floats(x, weight)
-    bias = None if bias is None else as_tensor(bias)
-    labels = _dense_labels(name, x._value.shape, weight._value.shape, None if bias is None else bias.shape, transposed)
-    y = apply(CONTRACT, x, weight, labels=labels)
-    return y if bias is None else add_onto_product(y, bias)
+    if bias is None:
+        return contracted(x, weight, _dense_labels(name, x._value.shape, weight._value.shape, None, transposed))
+    bias = as_tensor(bias)
+    y = contracted(x, weight, _dense_labels(name, x._value.shape, weight._value.shape, bias._value.shape, transposed))
+    return y + bias if y._value.size < LARGE else add_onto_product(y, bias)
 
 
 @composite
