@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from tinygrad_de.engine.autodiff import fresh_variable, gradients
 from tinygrad_de.engine.dispatch import SCALARS, scalar
-from tinygrad_de.engine.graph import Leaf, ancestors, next_order
+from tinygrad_de.engine.graph import Leaf, next_order
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, node_of, snapshot
 from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
@@ -35,7 +35,8 @@ class Linearization:
                 )
         with using(recording=True):
             self.variables = [fresh_variable(x) for x in inputs]
-            result = function(self.input_layout.fill(map(assignable, self.variables)))
+            given = [assignable(x) if type(x._node) is Leaf else snapshot(x) for x in self.variables]
+            result = function(self.input_layout.fill(given))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{operation}: with has_aux=True, return a pair (value, aux), not {_describe(result)}")
             result, aux = result if has_aux else (result, None)
@@ -55,10 +56,14 @@ class Linearization:
     def _reaches_outside(self, tensors: Sequence[Tensor]) -> bool:
         if not current_mode().recording:
             return False
-        own, roots = {x._node for x in self.variables}, list(map(node_of, tensors))
-        for node in roots + [parent for child in ancestors(roots, self.start) for parent in child.parents]:
-            if node and node.tracked and node not in own and (node.order < self.start or type(node) is Leaf):
-                return True
+        seen, waiting = {x._node for x in self.variables if type(x._node) is Leaf}, list(map(node_of, tensors))
+        while waiting:
+            node = waiting.pop()
+            if node is not None and node.tracked and node not in seen:
+                if node.order < self.start or type(node) is Leaf:
+                    return True
+                seen.add(node)
+                waiting += node.parents
         return False
 
     def _wanted(self, seeds: Sequence[Tensor | None]) -> bool:

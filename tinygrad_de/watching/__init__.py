@@ -20,6 +20,8 @@ def holds(kind: type, value: Any) -> bool:
     """A test for `sift`: whether a value is of a kind, or is a container with one at any depth."""
     if not isinstance(value, _CONTAINERS):
         return isinstance(value, kind)
+    if not value:
+        return False
     waiting, seen = [value], {id(value)}
     while waiting:
         container = waiting.pop()
