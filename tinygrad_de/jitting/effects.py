@@ -10,7 +10,7 @@ from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol, TraceError
 from tinygrad_de.jitting.linking import linker
-from tinygrad_de.jitting.recording import Made, Recording, as_tuple
+from tinygrad_de.jitting.recording import Made, Recording
 from tinygrad_de.jitting.source import Source
 from tinygrad_de.watching.session import is_log
 from tinygrad_de.watching.values import built_in_base
@@ -114,9 +114,9 @@ class Effects:
         source = self.source
         if type(value) is Made and id(value) not in self._made:
             parts = [self._value(part) for part in value.parts]
-            self._made[id(value)] = source.let(
-                tuple_of(parts) if value.build is as_tuple else source.call(value.build, *parts)
-            )
+            pairs = [f"{key}: {item}" for key, item in zip(parts, parts[len(parts) // 2 :])]
+            literals: dict[Any, str] = {tuple: tuple_of(parts), list: f"[{', '.join(parts)}]", dict: f"{{{', '.join(pairs)}}}"}
+            self._made[id(value)] = source.let(literals.get(value.build) or source.call(value.build, *parts))
         if id(value) in self._made:
             return self._made[id(value)]
         return self.names[id(value)][0] if id(value) in self.names else source.constant(value)

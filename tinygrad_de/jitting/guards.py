@@ -68,6 +68,7 @@ class Guards:
         self.postponed: dict[int, str] = {}
         self._fixed: set[int] = set()  # Their expressions are constants.
         self._unpacked: dict[tuple[int, type, Any], str] = {}
+        self._doubts: dict[int, str] = {}  # By the id of a `__dict__`, whether its names or their types have changed.
         outside = recording.watcher.found
         # Code that runs after the trace holds the very objects that it saw.
         self._held = {id(x) for x in reachable(recording.deferred(), lambda x: id(x) in outside)}
@@ -199,17 +200,20 @@ class Guards:
         """The test is slow, and is needed only where an attribute is new, has another type, or is a container."""
         source, table = self.source, place.owner
         owner = self._table(table)
-        doubts = [f"(*{owner},) != {source.constant(tuple(table))}"]
-        for name in table.keys() - place.value:
-            value, kind = f"{owner}[{source.constant(name)}]", type(table[name])
-            if built_in_base(table[name]) is None:
-                doubts.append(f"type({value}) is not {source.constant(kind)}")
-            elif is_atom(table[name]):
-                doubts.append(f"{value} is not {source.constant(table[name])}")
-            else:
-                doubts.append(source.call(place.key, value))
+        if id(table) not in self._doubts:
+            doubts = [f"(*{owner},) != {source.constant(tuple(table))}"]
+            for name, value in table.items():
+                held = f"{owner}[{source.constant(name)}]"
+                if built_in_base(value) is None:
+                    doubts.append(f"type({held}) is not {source.constant(type(value))}")
+                elif is_atom(value):
+                    doubts.append(f"{held} is not {source.constant(value)}")
+            self._doubts[id(table)] = source.let(" or ".join(doubts), place.path)
+        containers = [name for name, x in table.items() if built_in_base(x) and not is_atom(x)]
+        tests = [source.call(place.key, f"{owner}[{source.constant(x)}]") for x in containers if x not in place.value]
         names = source.call(places.Sifted.get, owner, source.constant(place.key))
-        source.miss_if(f"({' or '.join(doubts)}) and {names} != {source.constant(place.value)}", place.path)
+        doubt = " or ".join([self._doubts[id(table)], *tests])
+        source.miss_if(f"({doubt}) and {names} != {source.constant(place.value)}", place.path)
 
     def _cached(self, place: Place, owner: str) -> None:
         plain = [result for result in place.value if not is_opened(result)]

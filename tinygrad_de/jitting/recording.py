@@ -33,14 +33,13 @@ from tinygrad_de.writes.ties import sources_of
 
 @dataclass(eq=False)
 class Made:
-    """An object that the function made, and that each call must make again: `build(*parts)`."""
+    """An object that the function made, and that each call must make again: `build(*parts)`.
+
+    If `build` is tuple, list or dict, the parts are its `parts_of`.
+    """
 
     build: Callable[..., Any]
     parts: list[Any]
-
-
-def as_tuple(*parts: Any) -> tuple[Any, ...]:
-    return parts
 
 
 def _instance(kind: Any, count: int, *parts: Any) -> Any:
@@ -213,7 +212,7 @@ class Recording:
         fields = [(name, Field.get(value, name)) for name in slots] + list(getattr(value, "__dict__", {}).items())
         named = [x for name, field in fields if field is not ABSENT for x in (name, field)]
         parts = [self._outline(x, trace, depth, stored) for x in (*items, *named)]
-        return Made(as_tuple, parts) if kind is tuple else Made(_instance, [kind, len(items), *parts])
+        return Made(kind, parts) if kind in (tuple, list, dict) else Made(_instance, [kind, len(items), *parts])
 
     def _note_views(self, trace: Trace) -> None:
         """A result that is a view of something which outlives the call must still write through to it."""
@@ -258,14 +257,14 @@ class Recording:
                     return False
         pairs = dict(zip(mine.inputs + mine.steps, theirs.inputs + theirs.steps))
         values, twins = ([x.result, *[value for _, value in x.effects]] for x in (self, other))
-        return _same_outline(Made(as_tuple, values), Made(as_tuple, twins), pairs)
+        return _same_outline(Made(tuple, values), Made(tuple, twins), pairs)
 
     def adopt_results(self, other: Recording) -> None:
         """Where the trace on stand-ins returned one, the compiled step must return that call's value."""
 
         def adopted(mine: Any, theirs: Any) -> Any:
             if type(theirs) is Made:
-                mine = mine if type(mine) is Made else Made(as_tuple, list(mine))
+                mine = mine if type(mine) is Made else Made(tuple, list(mine))
                 mine.parts = list(map(adopted, mine.parts, theirs.parts))
             return theirs if issubclass(type(theirs), AnyStandIn) else mine
 
@@ -306,7 +305,7 @@ def _same_constant(a: Constant, b: Constant) -> bool:
 
 def _same_outline(a: Any, b: Any, pairs: Mapping[Symbol, Symbol]) -> bool:
     if type(b) is Made:
-        a = Made(as_tuple, list(a)) if type(a) is tuple else a  # A tuple of floats is plain, but not one of stand-ins.
+        a = Made(tuple, list(a)) if type(a) is tuple else a  # A tuple of floats is plain, but not one of stand-ins.
         alike = type(a) is Made and a.build is b.build and len(a.parts) == len(b.parts)
         return alike and all(_same_outline(x, y, pairs) for x, y in zip(a.parts, b.parts))
     b = b.value if issubclass(type(b), AnyStandIn) else b

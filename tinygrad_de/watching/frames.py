@@ -315,7 +315,7 @@ class Follower:
             return watcher.read(Query, function, _thread_of)
         if function is sift:
             watcher.sift(first, second)
-            return UNKNOWN
+            return UNKNOWN if first is UNKNOWN else sift(first, second)
         if name == "get" and built_in_base(first) and (key := watcher.item_key(first, second, name)) is not UNKNOWN:
             value = watcher.read(Item, first, key)
             return [*arguments, None][2] if value is ABSENT else value
