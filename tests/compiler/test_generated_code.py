@@ -8,7 +8,7 @@ from tinygrad_de.compiler.cpu.machine_code import source_of
 from tinygrad_de.compiler.cpu.schedule import schedule
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.engine.dispatch import apply
-from tinygrad_de.machine.target import Target, host, parse
+from tinygrad_de.machine.target import Target, host, load, parse
 from tinygrad_de.ops import PRIMITIVES, elementwise
 
 SPECIAL = [
@@ -236,3 +236,10 @@ def test_sines_are_accurate_near_their_zeros_and_far_out():
     np.testing.assert_array_max_ulp(sine, np.sin(x.astype(float)).astype(np.float32), 2)
     np.testing.assert_array_max_ulp(cosine, np.cos(x.astype(float)).astype(np.float32), 2)
     assert np.signbit(sine[-1])
+
+
+def test_code_that_would_call_an_unknown_intrinsic_is_refused():
+    source = "declare float @llvm.nothing.f32(float)\ndefine float @f(float %x) {\n"
+    source += "%y = call float @llvm.nothing.f32(float %x)\nret float %y\n}"
+    with pytest.raises(RuntimeError, match="does not exist"):
+        load(source, host())

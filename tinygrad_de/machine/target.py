@@ -82,6 +82,8 @@ def load(source: str, target: Target) -> tuple[Any, int]:
             "or lift the restriction (SELinux's execmem, or systemd's MemoryDenyWriteExecute)"
         )
     code, empty = _code_generator(target).emit_object(parse(source)), binding.parse_assembly("")
+    if b"\0llvm." in code:  # LLVM takes an intrinsic that it does not know for a function, which it finds at address 0.
+        raise RuntimeError("td.jit: the generated code calls a function that does not exist. Please report this")
     engine = binding.create_mcjit_compiler(empty, target.machine())
     engine.remove_module(empty)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))

@@ -44,7 +44,7 @@ def _chain(xp: Any, grad: Array, slope: Array) -> Array:
 
 
 def _sigmoid(xp: Any, x: Array) -> Array:
-    return xp.reciprocal(xp.exp(-x) + 1)
+    return 1 / (1 + xp.exp(-x))
 
 
 def _divide_down(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
