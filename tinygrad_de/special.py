@@ -8,6 +8,7 @@ from tinygrad_de.arrays.elementwise import sigmoid as expit
 from tinygrad_de.arrays.numerical import sinc_near_zero
 from tinygrad_de.arrays.operands import together
 from tinygrad_de.arrays.reductions import logsumexp
+from tinygrad_de.arrays.transcendental import one_sided_abs
 from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.shortcuts import unary
 from tinygrad_de.engine.tensor import Tensor, TensorLike
@@ -34,7 +35,7 @@ def _seen_positive(x: Tensor) -> bool:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def gammaln(x: TensorLike) -> Tensor:
     """log |Γ(x)|, which is log (x - 1)! for a whole number. PyTorch calls it `lgamma`.
 
@@ -49,7 +50,7 @@ def gammaln(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def digamma(x: TensorLike) -> Tensor:
     """The derivative of `gammaln`. It is -inf at 0, and NaN at the negative integers."""
     x = as_float(x)
@@ -61,38 +62,33 @@ def digamma(x: TensorLike) -> Tensor:
     return where(x < 0, value - math.pi * cotangent, value)
 
 
-def _size(x: Tensor) -> Tensor:
-    """Unlike abs, this has slope 1 at 0."""
-    return where(x < 0, -x, x)
-
-
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def erfc(x: TensorLike) -> Tensor:
     """1 - erf(x), accurate where that is tiny."""
     x = as_float(x)
-    tail = _erfcx(_size(x)) * exp(-x * x)
+    tail = _erfcx(one_sided_abs(x)) * exp(-x * x)
     return where(x < 0, 2 - tail, tail)
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def erfinv(x: TensorLike) -> Tensor:
     """The inverse of `erf`: ±inf at ±1, and NaN beyond."""
     return _erfinv(as_float(x))
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def ndtr(x: TensorLike) -> Tensor:
     """The probability that a standard normal value is below x."""
     x = as_float(x)
-    tail = _erfcx(_size(x) * math.sqrt(0.5)) * exp(x * x / -2) / 2
+    tail = _erfcx(one_sided_abs(x) * math.sqrt(0.5)) * exp(x * x / -2) / 2
     return where(x < 0, tail, 1 - tail)
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def log_ndtr(x: TensorLike) -> Tensor:
     """log(ndtr(x)), accurate in both tails.
 
@@ -100,12 +96,12 @@ def log_ndtr(x: TensorLike) -> Tensor:
     Tensor(-5006.)
     """
     x = as_float(x)
-    scaled, exponent = _erfcx(_size(x) * math.sqrt(0.5)) / 2, x * (x / -2)
+    scaled, exponent = _erfcx(one_sided_abs(x) * math.sqrt(0.5)) / 2, x * (x / -2)
     return where(x < 0, log(scaled) + exponent, log1p(-scaled * exp(exponent)))
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def xlogy(x: TensorLike, y: TensorLike) -> Tensor:
     """x log(y), but 0 where x is 0, unless y is NaN. Where log(y) is not finite there, both gradients are 0."""
     x, y = together(x, y, floating=True)
@@ -114,7 +110,7 @@ def xlogy(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_PASSES, pointwise=True)
 def logit(x: TensorLike, eps: float | None = None) -> Tensor:
     """log(x / (1 - x)), the inverse of `sigmoid`. With `eps`, x is first held between eps and 1 - eps."""
     x = as_float(x) if eps is None else clip(as_float(x), eps, 1 - eps)

@@ -11,6 +11,7 @@ from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.shortcuts import binary, unary
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.native.primitives import apply_pointwise, apply_to_any, native_size
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops import elementwise as ops
@@ -124,6 +125,7 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
     return _float_power(base, exponent)
 
 
+@native(MANY_PASSES, pointwise=True)
 def _repeated_product(x: Tensor, count: int) -> Tensor:
     if count == 1:
         return x
@@ -190,16 +192,19 @@ def isnan(x: TensorLike) -> Tensor:
     return not_equal(x, x)
 
 
+@native(MANY_PASSES, pointwise=True)
 def isinf(x: TensorLike) -> Tensor:
     """Whether x is plus or minus infinity."""
     return equal(absolute(as_float(x)), np.inf)
 
 
+@native(MANY_PASSES, pointwise=True)
 def isfinite(x: TensorLike) -> Tensor:
     """Whether x is neither infinite nor NaN."""
     return less(absolute(as_float(x)), np.inf)
 
 
+@native(MANY_PASSES, pointwise=True)
 def isclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether |a - b| <= atol + rtol * |b|. An infinity is close only to itself."""
     a, b = promote(a, b, floating=True)
@@ -208,6 +213,7 @@ def isclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def nan_to_num(x: TensorLike, *, nan: float = 0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
     """x with NaN and the infinities replaced, by default by 0 and the dtype's extremes."""
     x = as_tensor(x)
@@ -243,24 +249,28 @@ def floor(x: TensorLike) -> Tensor:
     return _floor(x) if x.dtype.kind == "f" else copy(x)
 
 
+@native(MANY_PASSES, pointwise=True)
 def ceil(x: TensorLike) -> Tensor:
     """The smallest whole number that is not below x."""
     x = as_tensor(x)
     return -_floor(-x) if x.dtype.kind == "f" else copy(x)
 
 
+@native(MANY_PASSES, pointwise=True)
 def trunc(x: TensorLike) -> Tensor:
     """x without its fraction."""
     return where(less(x, 0), ceil(x), floor(x))
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def fmod(a: TensorLike, b: TensorLike) -> Tensor:
     """The remainder of a / b, with the sign of a."""
     a, b = promote(a, b)
     return remainder(a, where(a < 0, -absolute(b), absolute(b)))
 
 
+@native(MANY_PASSES, pointwise=True)
 def round(x: TensorLike, decimals: int = 0) -> Tensor:
     """x rounded to `decimals` places. Halves go to the even neighbour."""
     x = as_tensor(x)

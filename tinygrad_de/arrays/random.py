@@ -28,6 +28,8 @@ from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64, INT64
 from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.shared import RANDOM_STATE, SHARED_STATE, entropy
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, wrap, write
+from tinygrad_de.native import native
+from tinygrad_de.native.primitives import ONE_PASS
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.indexing import CHECK_RANGE
 
@@ -90,12 +92,12 @@ def _size(shape: Shape) -> int:
 def hashed(key: Tensor, shape: Shape, device: str) -> Tensor:
     """uint32 values: a two-multiply hash of each position, under two keys that SplitMix64 makes of `key`."""
     size = _size(shape)
-    if device == "cpu" and current_mode().plain:  # The same lines on bare arrays cost a fifth for a small draw.
-        return wrap(quiet_context().run(_hash, key._value[()], np.arange(size, dtype=UINT32)).reshape(shape))
-    return _hash(key, with_shape(iota(size, device, UINT32), shape))  # type: ignore[no-any-return]
+    if device == "cpu" and current_mode().plain and size < ONE_PASS:  # Bare arrays cost a fifth for a small draw.
+        return wrap(quiet_context().run(_hash, np.arange(size, dtype=UINT32), key._value[()]).reshape(shape))
+    return _hash_natively(with_shape(iota(size, device, UINT32), shape), key)  # type: ignore[no-any-return]
 
 
-def _hash(key: Any, counter: Any) -> Any:
+def _hash(counter: Any, key: Any) -> Any:
     """It takes Tensors or NumPy values."""
     key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
     key = (key ^ (key >> 27)) * 0x94D049BB133111EB
@@ -104,6 +106,9 @@ def _hash(key: Any, counter: Any) -> Any:
     x = (x ^ (x >> 16)) * 0x21F0AAAD + (key >> 32).astype(UINT32)
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)
+
+
+_hash_natively = native(ONE_PASS, pointwise=True)(_hash)
 
 
 def bits(shape: Shape, device: str) -> Tensor:

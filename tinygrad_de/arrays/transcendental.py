@@ -20,6 +20,7 @@ from tinygrad_de.arrays.elementwise import (
 from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
+from tinygrad_de.native import MANY_PASSES, native
 
 __all__ = [
     "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "cosh", "deg2rad", "exp2", "hypot", "log2", "log10",
@@ -36,18 +37,21 @@ def exp2(x: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def log2(x: TensorLike) -> Tensor:
     """The logarithm to base 2."""
     return log(x) / _LN2
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def log10(x: TensorLike) -> Tensor:
     """The logarithm to base 10."""
     return log(x) / math.log(10)
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def logaddexp(a: TensorLike, b: TensorLike) -> Tensor:
     """log(exp(a) + exp(b)), without overflow.
 
@@ -61,6 +65,7 @@ def logaddexp(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def hypot(a: TensorLike, b: TensorLike) -> Tensor:
     """√(a² + b²), without overflow. The gradient at the origin is 0."""
     a, b = promote(a, b, floating=True)
@@ -81,6 +86,7 @@ def rad2deg(x: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def tan(x: TensorLike) -> Tensor:
     """The tangent of an angle in radians."""
     return sin(x) / cos(x)
@@ -91,21 +97,29 @@ def _other_side(x: Tensor) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def arcsin(x: TensorLike) -> Tensor:
     """The inverse of sin, from -π/2 to π/2."""
     return arctan2(x, _other_side(as_float(x)))
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def arccos(x: TensorLike) -> Tensor:
     """The inverse of cos, from 0 to π."""
     return arctan2(_other_side(as_float(x)), x)
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def arctan(x: TensorLike) -> Tensor:
     """The inverse of tan, from -π/2 to π/2."""
     return arctan2(x, 1)
+
+
+def one_sided_abs(x: Tensor) -> Tensor:
+    """|x|, but with slope 1 at 0, so that an even or odd function of it has the right derivatives there."""
+    return where(x < 0, -x, x)
 
 
 def _half_exp(x: Tensor) -> Tensor:
@@ -114,29 +128,37 @@ def _half_exp(x: Tensor) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def sinh(x: TensorLike) -> Tensor:
     """(exp(x) - exp(-x)) / 2."""
     x = as_float(x)
-    return where(absolute(x) < 1, (expm1(x) - expm1(-x)) / 2, _half_exp(x) - _half_exp(-x))
+    size = one_sided_abs(x)
+    near, far = expm1(size), _half_exp(size)
+    result = where(size < 1, (near + near / (near + 1)) / 2, far - 0.25 / far)
+    return where(x < 0, -result, result)
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def cosh(x: TensorLike) -> Tensor:
     """(exp(x) + exp(-x)) / 2."""
-    x = as_float(x)
-    return where(absolute(x) < 1, 1 - expm1(x) * expm1(-x) / 2, _half_exp(x) + _half_exp(-x))
+    size = one_sided_abs(as_float(x))
+    near, far = expm1(size), _half_exp(size)
+    return where(size < 1, 1 + near * near / (near + 1) / 2, far + 0.25 / far)
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def arcsinh(x: TensorLike) -> Tensor:
     """The inverse of sinh."""
     x = as_float(x)
-    size = where(x < 0, -x, x)  # Unlike abs, this has slope 1 at 0.
+    size = one_sided_abs(x)
     result = where(size > _HUGE, log(size) + _LN2, log1p(size + size * size / (1 + sqrt(1 + size * size))))
     return where(x < 0, -result, result)
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def arccosh(x: TensorLike) -> Tensor:
     """The inverse of cosh, for x >= 1."""
     x = as_float(x)
@@ -144,6 +166,7 @@ def arccosh(x: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_PASSES, pointwise=True)
 def arctanh(x: TensorLike) -> Tensor:
     """The inverse of tanh."""
     x = as_float(x)
