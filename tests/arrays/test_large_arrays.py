@@ -47,3 +47,52 @@ def test_searchsorted():
     edges, x = np.sort(normal(100).round(1)), normal(40_000).round(1)
     for side in ("left", "right"):
         np.testing.assert_array_equal(td.searchsorted(edges, x, side).numpy(), edges.searchsorted(x, side))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_running_totals_and_their_gradients_have_the_bits_of_numpy(shape, dtype, run):
+    x, seed = normal(shape, dtype), normal(shape, dtype)[::-1] + 1
+    for axis in range(3):
+
+        def both(x, seed, axis=axis):
+            return td.cumsum(x, axis), td.grad(lambda x: (td.cumsum(x, axis) * seed).sum())(x)
+
+        total = "float64" if shape[axis] > 4096 else dtype
+        expected = x.cumsum(axis, total), np.flip(np.flip(seed, axis).cumsum(axis, total), axis)
+        for ours, theirs in zip(run(both)(td.Tensor(x, dtype=dtype), td.Tensor(seed, dtype=dtype)), expected):
+            np.testing.assert_array_equal(ours.numpy(), theirs.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric", "wrap"])
+def test_padding_of_any_width_equals_numpy(mode):
+    x = normal((3, 5))
+    for widths in [(0, 1), (2, 0), (4, 5), (5, 4), (9, 12)]:
+        np.testing.assert_array_equal(td.pad(x, widths, mode).numpy(), np.pad(x, widths, mode))
+    large = normal(SHAPES[1])
+    np.testing.assert_array_equal(td.pad(large, (2, 1), mode).numpy(), np.pad(large, (2, 1), mode))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_formulas_give_the_same_on_many_elements_as_on_few(dtype):
+    special = [0, 1e-20, 1e-3, 0.5, 0.999, 1, 1.5, 20, 89, 710, 1e30, np.inf, np.nan]
+    few = np.concatenate([special, np.negative(special)]).astype(dtype)
+    names = "arccos arccosh arcsin arcsinh arctan arctanh ceil cosh log2 nan_to_num round sinc sinh tan trunc"
+    for name in [*names.split(), "copysign", "fmax", "fmod", "hypot", "logaddexp"]:
+        results = []
+        for x in (few, np.tile(few, 1300)):
+            inputs = [td.Tensor(part, dtype=dtype, requires_grad=True) for part in (x, np.roll(x, 3))]
+            y = getattr(td, name)(*inputs[: 1 if name in names.split() else 2])
+            if y.requires_grad:
+                y.backward(td.ones_like(y))
+            results.append([part.numpy()[: len(few)] for part in (y, inputs[0].grad) if part is not None])
+        tolerance = 8 * np.finfo(dtype).eps
+        np.testing.assert_allclose(results[1], results[0], rtol=tolerance, atol=1e-37, err_msg=name)
+
+
+def test_a_large_draw_starts_as_a_small_one():
+    draws = []
+    for size in (100, 200_000):
+        td.manual_seed(1)
+        draws.append(td.rand(size).numpy()[:100])
+    np.testing.assert_array_equal(*draws)

@@ -1,5 +1,7 @@
 """Diagonals and triangles."""
 
+from typing import Any
+
 from tinygrad_de.arrays.arguments import as_axes, as_integers
 from tinygrad_de.arrays.creation import positions
 from tinygrad_de.arrays.elementwise import where
@@ -8,6 +10,7 @@ from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.ops.movement import EMBED
 
 __all__ = ["diag", "diagonal", "trace", "tril", "triu"]
@@ -48,21 +51,21 @@ def diag(x: TensorLike, k: int = 0) -> Tensor:
     return with_shape(flat, (side, side))
 
 
-def _diagonal_numbers(x: Tensor, operation: str) -> Tensor:
+@native(MANY_PASSES, exact=True)
+def _triangle(x: Tensor, k: Any, operation: str) -> Tensor:
     if x.ndim < 2:
         raise ValueError(f"{operation}: expected a matrix or a stack of them, got shape {x.shape}")
-    return positions(x, x.ndim - 1) - positions(x, x.ndim - 2)
+    diagonal_columns, columns = positions(x, x.ndim - 2) + k, positions(x, x.ndim - 1)
+    return where(columns <= diagonal_columns if operation == "tril" else columns >= diagonal_columns, x, False)
 
 
 @composite
 def tril(x: TensorLike, k: int = 0) -> Tensor:
     """x with zeros above diagonal `k` of its last two axes."""
-    x = as_tensor(x)
-    return where(_diagonal_numbers(x, "tril") <= k, x, False)
+    return _triangle(as_tensor(x), k, "tril")
 
 
 @composite
 def triu(x: TensorLike, k: int = 0) -> Tensor:
     """x with zeros below diagonal `k` of its last two axes."""
-    x = as_tensor(x)
-    return where(_diagonal_numbers(x, "triu") >= k, x, False)
+    return _triangle(as_tensor(x), k, "triu")

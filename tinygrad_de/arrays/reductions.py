@@ -1,6 +1,5 @@
 """Combining elements along axes. `axis` is one axis, several, or None for all; `keepdims` leaves them with size 1."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +10,17 @@ from tinygrad_de.arrays.arguments import Axes, as_axes, replaced
 from tinygrad_de.arrays.conversion import as_float, astype, copy, detach
 from tinygrad_de.arrays.creation import full_like, positions
 from tinygrad_de.arrays.elementwise import absolute, exp, isclose, isfinite, isnan, log, log1p, sqrt, where
-from tinygrad_de.arrays.joining import concatenate, stack, unstack
+from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.arrays.shaping import along, one_axis, with_axes, with_shape
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native.primitives import apply_planned
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops.movement import EMBED, SLICE
-from tinygrad_de.ops.reduction import CUMSUM, MAX, MIN, SUM, reduced_shape
+from tinygrad_de.ops.reduction import CUMSUM, MAX, MIN, SUM, has_short_lines, reduced_shape
 
 __all__ = [
     "all", "allclose", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum", "logsumexp", "max", "mean",
@@ -30,7 +30,7 @@ __all__ = [
 
 _SMALLEST_ROOT = 1e-14
 """Squares that underflow in float32 are lost in the rounding of a total whose root is larger than this."""
-_SHORT_LINE, _SHORT_ROW = 8, 32
+_SHORT_ROW = 32
 
 
 def _axes(x: Tensor, axis: Axes, operation: str) -> Shape:
@@ -50,11 +50,6 @@ def _axes(x: Tensor, axis: Axes, operation: str) -> Shape:
 def _line(x: Tensor, axis: int | None, operation: str) -> tuple[Tensor, int]:
     """As `one_axis`, but a tensor of shape () is a vector of one element, as in NumPy."""
     return one_axis(x if x.ndim else with_shape(x, (1,)), axis, operation)
-
-
-def has_many_short_lines(x: Tensor, axis: int) -> bool:
-    """Whether it pays to spell out the work along an axis element by element, for all lines at once."""
-    return 1 < x.shape[axis] <= _SHORT_LINE and x.size >= MANY_PASSES and x.device == "cpu"
 
 
 def _count(x: Tensor, axes: Shape) -> int:
@@ -130,11 +125,8 @@ def _extremum(op: Primitive, x: TensorLike, axis: Axes, keepdims: bool, operatio
     if not x._value.size and not _count(x, axes):
         raise ValueError(f"{operation}: shape {x.shape} has no elements along axes {axes}. Test for that case first")
     if x._value.size >= MANY_PASSES and x.shape[-1] <= _SHORT_ROW:  # NumPy takes 40 ns to start on each row.
-        return _apply_natively(op, x, axes=axes, keepdims=keepdims)
+        return apply_planned(op, x, axes=axes, keepdims=keepdims)
     return apply(op, x, axes=axes, keepdims=keepdims)
-
-
-_apply_natively = native()(apply)
 
 
 def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -288,14 +280,8 @@ def prod(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool 
 def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running totals along an axis, or of the flattened tensor."""
     x, axis = _line(_accumulator(x, dtype), axis, "cumsum")
-    if has_many_short_lines(x, axis):
-        return _short_running_totals(x, axis)
-    return apply(CUMSUM, x, axis=axis, reverse=False)
-
-
-@native(exact=True)
-def _short_running_totals(x: Tensor, axis: int) -> Tensor:
-    return stack(itertools.accumulate(unstack(x, axis)), axis)
+    run = apply_planned if has_short_lines(x.shape, axis) else apply
+    return run(CUMSUM, x, axis=axis, reverse=False)
 
 
 @composite

@@ -1,28 +1,24 @@
 """Sorting and searching. Equal elements keep their order, and NaN counts as the largest value."""
 
-import itertools
 from typing import NamedTuple
 
 from tinygrad_de.arrays.arguments import as_integers
-from tinygrad_de.arrays.conversion import astype, detach
-from tinygrad_de.arrays.creation import full, zeros_like
+from tinygrad_de.arrays.conversion import detach
+from tinygrad_de.arrays.creation import zeros_like
 from tinygrad_de.arrays.elementwise import isnan, minimum, where
 from tinygrad_de.arrays.indexing import take_along_axis
-from tinygrad_de.arrays.joining import stack, unstack
-from tinygrad_de.arrays.reductions import has_many_short_lines
-from tinygrad_de.arrays.shaping import along, flip, one_axis
+from tinygrad_de.arrays.shaping import one_axis
 from tinygrad_de.engine.dispatch import apply, promote
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native.primitives import apply_planned
 from tinygrad_de.ops.indexing import GATHER
+from tinygrad_de.ops.reduction import has_short_lines
 from tinygrad_de.ops.sorting import ARGSORT
 
 __all__ = ["argsort", "searchsorted", "sort", "topk"]
-
-_WORTH_SELECTING = 2000
-"""From this many elements on, picking a few of each row is quicker than sorting."""
 
 
 class TopK(NamedTuple):
@@ -30,30 +26,15 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-@native(exact=True)
-def _by_ranks(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
-    """The first `count` positions in order. Comparing all pairs takes no branch, so it sorts many lines at once."""
-    items = unstack(x, axis)
-    ranks = [full((), len(items) - 1 - place, "int32", device=x.device) for place in range(len(items))]
-    for early, late in itertools.combinations(range(len(items)), 2):
-        low, high = (items[late], items[early]) if descending else (items[early], items[late])
-        in_order = astype((low <= high) | isnan(high), "int32")
-        ranks[early], ranks[late] = ranks[early] - in_order, ranks[late] + in_order
-    order = [
-        sum(astype(rank == wanted, "int32") * place for place, rank in enumerate(ranks)) for wanted in range(count)
-    ]
-    return astype(stack(order, axis), INT64)
+def _order(x: Tensor, axis: int, count: int | None, descending: bool) -> Tensor:
+    run = apply_planned if has_short_lines(x.shape, axis) else apply
+    return run(ARGSORT, x, axis=axis, count=count, descending=bool(descending))
 
 
 @composite
 def argsort(x: TensorLike, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The positions that would sort x along an axis."""
-    x, axis = one_axis(x, axis, "argsort")
-    if has_many_short_lines(x, axis):
-        return _by_ranks(detach(x), axis, x.shape[axis], bool(descending))
-    if descending:  # Reversing both the input and the result keeps equal elements in their order.
-        return x.shape[axis] - 1 - flip(apply(ARGSORT, flip(x, axis), axis=axis), axis)
-    return apply(ARGSORT, x, axis=axis)
+    return _order(*one_axis(x, axis, "argsort"), None, descending)
 
 
 @composite
@@ -73,12 +54,7 @@ def topk(x: TensorLike, k: int, axis: int = -1, largest: bool = True) -> TopK:
     (x, axis), (k,) = one_axis(x, axis, "topk"), as_integers(k, "topk")
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk: k must be from 0 to {x.shape[axis]}, the size of axis {axis}, got {k}")
-    if k and has_many_short_lines(x, axis):
-        indices = _by_ranks(detach(x), axis, k, bool(largest))
-    elif k and x.shape[axis] >= 4 * k and x.size >= _WORTH_SELECTING:
-        indices = apply(ARGSORT, x, axis=axis, count=k, descending=bool(largest))
-    else:
-        indices = along(argsort(x, axis, descending=largest), axis, slice(k))
+    indices = _order(x, axis, k, largest)
     return TopK(take_along_axis(x, indices, axis), indices)
 
 

@@ -10,7 +10,6 @@ from tinygrad_de.arrays.elementwise import absolute, ceil, clip, floor, isfinite
 from tinygrad_de.arrays.indexing import segment_sum, take_along_axis
 from tinygrad_de.arrays.joining import concatenate, diff
 from tinygrad_de.arrays.operands import exactly_as_floats, require, together
-from tinygrad_de.arrays.reductions import has_many_short_lines
 from tinygrad_de.arrays.shaping import broadcast_to, squeeze, with_axes, with_shape
 from tinygrad_de.arrays.sorting import argsort, searchsorted
 from tinygrad_de.engine.dispatch import apply
@@ -19,7 +18,7 @@ from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.indexing import GATHER
-from tinygrad_de.ops.reduction import reduced_shape
+from tinygrad_de.ops.reduction import SHORT_LINE, reduced_shape
 from tinygrad_de.ops.sorting import RANKED
 
 __all__ = [
@@ -48,7 +47,7 @@ def _rows(name: str, x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Sha
 
 def _at_places(rows: Tensor, places: Tensor) -> Tensor:
     """What each row would hold at its `places` if it were in order, with NaN last."""
-    if has_many_short_lines(rows, 1):
+    if rows.shape[1] <= SHORT_LINE:
         return take_along_axis(rows, take_along_axis(argsort(rows), places, 1), 1)
     return take_along_axis(rows, apply(RANKED, detach(rows), places), 1)
 

@@ -56,7 +56,7 @@ def scatter(values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
     mode, attributes = current_mode(), {"size": size, "combine": combine}
     if not mode.plain or values.size < _MANY_ROWS:
         return apply(SCATTER, values, index, **attributes)
-    output = _planned(SCATTER, wrap(values._value), index, **attributes)._value
+    output = apply_planned(SCATTER, wrap(values._value), index, **attributes)._value
     return recorded(SCATTER, [values._node, index._node], [values._value, index._value], output, attributes, mode)
 
 
@@ -70,4 +70,4 @@ class _GatherBackward:
         return [scatter(wrap(grad), wrap(node.values[1]), node.values[0].shape[0], "add")._value, None]
 
 
-_pointwise, _planned = native(pointwise=True)(apply), native()(apply)
+_pointwise, apply_planned = native(pointwise=True)(apply), native()(apply)

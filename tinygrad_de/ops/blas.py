@@ -1,22 +1,19 @@
-"""The triangular solver and LU factors of the OpenBLAS inside NumPy's wheels, which NumPy itself does not offer.
-
-SciPy offers them, but brings a second BLAS whose threads compete with NumPy's.
-"""
+"""The triangular solver and the LU factors of NumPy's OpenBLAS, which NumPy itself does not offer."""
 
 import ctypes
 import functools
-import sys
 from typing import Any
 
 import numpy as np
 
-_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED, _UPPER, _LOWER, _NOT_UNIT, _LEFT = 101, 111, 112, 121, 122, 131, 141  # cblas.h
-_COLUMN_MAJOR = 102
+from tinygrad_de.machine.openblas import AS_IT_IS, ROW_MAJOR, TRANSPOSED, routine
+
+_COLUMN_MAJOR, _UPPER, _LOWER, _NOT_UNIT, _LEFT = 102, 121, 122, 131, 141  # cblas.h
 
 
 @functools.cache
 def _routines() -> dict[str, Any]:
-    """All that we call, or none. Their names say that sizes have 64 bits, so no other build's can be taken for them."""
+    """All that we call, or none."""
     flag, letter, size, address = ctypes.c_int, ctypes.c_char, ctypes.c_int64, ctypes.c_void_p
     strided = address, size
     signatures: dict[str, tuple[Any, ...]] = {
@@ -26,13 +23,12 @@ def _routines() -> dict[str, Any]:
     for kind, number in (("s", ctypes.c_float), ("d", ctypes.c_double)):
         signatures[f"cblas_{kind}trsv"] = (*[flag] * 4, size, *strided, *strided)
         signatures[f"cblas_{kind}trsm"] = (*[flag] * 5, size, size, number, *strided, *strided)
-    try:
-        library = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)
-        return {
-            name: ctypes.CFUNCTYPE(None, *types)((f"scipy_{name}64_", library)) for name, types in signatures.items()
-        }
-    except (AttributeError, KeyError, OSError):
+    found = {name: routine(name) for name in signatures}
+    if None in found.values():
         return {}
+    for name, function in found.items():
+        function.argtypes, function.restype = signatures[name], None
+    return found
 
 
 def is_available() -> bool:
@@ -43,13 +39,13 @@ def substitute(a: np.ndarray, x: np.ndarray, lower: bool) -> np.ndarray:
     """Overwrite the C-ordered matrix `x` with the solution for one triangle."""
     transposed, kind = a.flags.f_contiguous, "s" if x.dtype == np.float32 else "d"
     stored = np.ascontiguousarray(a.T if transposed else a, x.dtype)
-    flags = (_LOWER if lower != transposed else _UPPER, _TRANSPOSED if transposed else _AS_IT_IS, _NOT_UNIT)
+    flags = (_LOWER if lower != transposed else _UPPER, TRANSPOSED if transposed else AS_IT_IS, _NOT_UNIT)
     size, columns = x.shape
     if columns == 1:
-        _routines()[f"cblas_{kind}trsv"](_ROW_MAJOR, *flags, size, stored.ctypes.data, size, x.ctypes.data, 1)
+        _routines()[f"cblas_{kind}trsv"](ROW_MAJOR, *flags, size, stored.ctypes.data, size, x.ctypes.data, 1)
     else:
         arrays = stored.ctypes.data, size, x.ctypes.data, columns
-        _routines()[f"cblas_{kind}trsm"](_ROW_MAJOR, _LEFT, *flags, size, columns, 1, *arrays)
+        _routines()[f"cblas_{kind}trsm"](ROW_MAJOR, _LEFT, *flags, size, columns, 1, *arrays)
     return x
 
 

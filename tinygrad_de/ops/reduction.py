@@ -11,6 +11,8 @@ from tinygrad_de.ops.primitive import Shape, Spec, define, like_first
 
 LONG = 4096
 """The most float32 terms that are added one after another. Two million of them would lose a hundredth of their sum."""
+SHORT_LINE = 8
+_WORTH_COMPILING = 1 << 15
 _PAIRWISE = 1024
 """Beyond this many terms, adding in pairs is noticeably more accurate than adding in the lanes of a vector."""
 _WIDE_SLAB = 256
@@ -21,6 +23,11 @@ def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     if keepdims:
         return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
     return tuple([size for axis, size in enumerate(shape) if axis not in axes])
+
+
+def has_short_lines(shape: Shape, axis: int) -> bool:
+    """Whether it pays to compile sorting and running totals element by element, for all lines at once."""
+    return 1 < shape[axis] <= SHORT_LINE and math.prod(shape) >= _WORTH_COMPILING
 
 
 def _infer(x: Spec, axes: Shape, keepdims: bool) -> Spec:
@@ -77,16 +84,23 @@ MIN = define("min", "reduction", lambda xp, x, axes, keepdims: x.min(axes, None,
 
 
 def _cumsum(xp: Any, x: Array, axis: int, reverse: bool) -> Array:
+    """Each way adds in the same order."""
+    dtype = np.dtype(np.float64) if x.shape[axis] > LONG and x.dtype == np.float32 else x.dtype
+    is_large = xp is np and x.size >= _WORTH_COMPILING
+    is_wide = is_large and axis < x.ndim - 1 and x.size >= _WIDE_SLAB * x.shape[axis] and dtype == x.dtype
+    if is_large and not is_wide and dtype.kind == "f":
+        from tinygrad_de.machine.totals import running_totals  # It loads LLVM.
+
+        if (totals := running_totals(x.swapaxes(axis, -1), dtype, reverse)) is not None:
+            return totals.swapaxes(axis, -1)
     if reverse:
         return xp.flip(_cumsum(xp, xp.flip(x, axis), axis, False), axis)
-    if x.shape[axis] > LONG and x.dtype == np.float32:
-        return x.cumsum(axis, np.float64).astype(x.dtype)
-    if xp is np and x.size >= max(_WIDE_SLAB * x.shape[axis], LONG):
-        slabs = x.swapaxes(0, axis).copy()
-        for before, slab in itertools.pairwise(slabs):
-            slab += before
-        return slabs.swapaxes(0, axis)
-    return x.cumsum(axis, x.dtype)
+    if not is_wide:
+        return x.cumsum(axis, dtype).astype(x.dtype, copy=False)
+    slabs = x.swapaxes(0, axis).copy()
+    for before, slab in itertools.pairwise(slabs):
+        slab += before
+    return slabs.swapaxes(0, axis)
 
 
 CUMSUM = define(

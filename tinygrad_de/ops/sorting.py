@@ -9,18 +9,19 @@ from tinygrad_de.backends import Array
 from tinygrad_de.ops.primitive import Spec, define
 
 _INT64 = np.dtype(np.int64)
-_WORTH_PACKING = 2000
+_MANY = 2000
+"""With fewer elements, nothing is quicker than NumPy's stable argsort."""
 _LONG_ROW, _FEW_PLACES = 64, 8
 
 
 def _argsort(xp: Any, x: Array, axis: int, count: int | None = None, descending: bool = False) -> Array:
-    if count is not None and xp is np and x.shape[axis] >= _LONG_ROW:
+    if count and xp is np and x.size >= _MANY and x.shape[axis] >= max(4 * count, _LONG_ROW):
         rows = np.moveaxis(x, axis, -1)
         best = _select(rows.reshape(-1, x.shape[axis]), count, descending)
         return np.moveaxis(best.reshape(*rows.shape[:-1], count), -1, axis)
     if descending:  # Reversing both the input and the result keeps equal elements in their order.
         order = x.shape[axis] - 1 - xp.flip(_argsort(xp, xp.flip(x, axis), axis), axis)
-    elif xp is np and x.size >= _WORTH_PACKING and x.dtype.itemsize >= 4:
+    elif xp is np and x.size >= _MANY and x.dtype.itemsize >= 4:
         order = _packed_argsort(np.ascontiguousarray(x.swapaxes(axis, -1))).swapaxes(axis, -1)
     else:
         order = xp.argsort(x, axis, kind="stable").astype(_INT64, copy=False)
@@ -75,8 +76,8 @@ def _infer(x: Spec, axis: int, count: int | None = None, descending: bool = Fals
     return Spec(x.shape if count is None else (*x.shape[:axis], count, *x.shape[axis + 1 :]), _INT64)
 
 
-# The positions in order along a non-negative axis, or the first `count` of them, at least one. Equal elements keep
-# their order, and NaN is the largest value.
+# The positions in order along a non-negative axis, or the first `count` of them. Equal elements keep their order,
+# and NaN is the largest value.
 ARGSORT = define("argsort", "host", _argsort, _infer)
 
 
