@@ -1,4 +1,4 @@
-"""Eager `scan` and `vmap` run long work as native code, and no program can tell but by its speed."""
+"""Eager `scan`, `while_loop` and `vmap` run long work as native code, and no program can tell but by its speed."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.transforms.support import assert_close, normal
 from tinygrad_de import nn
+from tinygrad_de.transforms.control import looping
 
 LENGTH = 256
 ROWS = normal(LENGTH, 3)
@@ -186,3 +187,33 @@ def test_vmap_runs_convolutions_and_long_loops_natively():
             sum((y * y).sum() for y in ys).backward()
             gradients.append([layer.weight.grad, layer.bias.grad])
         assert_close(*gradients)
+
+
+@pytest.mark.parametrize("limit", [None, 200, 201, 700])
+def test_a_long_while_loop_equals_pythons(limit, monkeypatch):
+    compiled, natively = [], looping.natively
+    monkeypatch.setattr(looping, "natively", lambda *args: compiled.append(args) or natively(*args))
+
+    def body(carry):
+        return carry[0] + 1, carry[1] / 2 + td.rand(3, dtype="float64")
+
+    td.manual_seed(0)
+    found = td.while_loop(lambda carry: carry[0] < 1000, body, (0, np.zeros(3)), max_steps=limit), td.rand(2)
+    td.manual_seed(0)
+    expected = td.Tensor(0), td.zeros(3, dtype="float64")
+    for _ in range(limit or 1000):
+        expected = body(expected)
+    assert_close(found, (expected, td.rand(2)))
+    assert len(compiled) == (limit != 200)
+
+
+def test_a_long_while_loop_keeps_its_gradient_and_its_effects():
+    weight, counts = td.Tensor(1.0, requires_grad=True), []
+    td.while_loop(lambda x: x < 300, lambda x: x + weight, 0.0).backward()
+    td.while_loop(lambda x: x < 300, lambda x: counts.append(1) or x + 1, 0.0)
+    assert (weight.grad.item(), len(counts)) == (300, 300)
+
+
+def test_the_condition_is_not_asked_after_the_last_round():
+    table = td.ones(300)
+    assert td.while_loop(lambda i: table[i] > 0, lambda i: i + 1, 0, max_steps=300).item() == 300

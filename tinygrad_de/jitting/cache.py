@@ -28,6 +28,10 @@ _NO_PROGRAM = Miss("")
 _LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def _no_program(args: Any, kwargs: Any, recording: bool) -> Miss:
+    return _NO_PROGRAM
+
+
 def _release_locks() -> None:
     """The threads that held them do not exist in a forked child."""
     for lock in _LOCKS:
@@ -59,14 +63,16 @@ class Cache:
 
     Attributes:
         by_shapes: The specialisations for each set of shapes of arguments, with the most recently used last.
-        latest: The generated function of the specialisation that was used last.
+        latest: The generated function of the specialisation that was used last. It is not tried while `shapes`, those
+            of the last miss, keep switching: its guards come to the shapes only at their end.
         seen: By path, the floats and captured tensors of earlier traces, and `varying` the paths where they changed.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.lock = function, threading.RLock()
         self.by_shapes: dict[Hashable, list[Specialisation]] = {}
-        self.latest: Callable[..., Any] = lambda args, kwargs, recording: _NO_PROGRAM
+        self.latest: Callable[..., Any] = _no_program
+        self.shapes: Hashable = None
         self.seen: dict[str, Any] = {}
         self.varying: set[str] = set()
         self.calls, self.traces, self.warned = 0, 0, False
@@ -79,15 +85,16 @@ class Cache:
 
     def after_miss(self, miss: Miss, args: Any, kwargs: Any) -> Any:
         recording = current_mode().recording
-        shapes = tuple([getattr(type(x), "shape", None) and x.shape for x in flatten((args, kwargs))[0]])
+        shapes = tuple([getattr(type(x), "shape", None) and x.shape for x in flatten([*args, *kwargs.values()])[0]])
         entries = self.by_shapes.pop(shapes, [])
+        is_switch, self.shapes = shapes != self.shapes, shapes
         self.by_shapes[shapes], causes = entries, []
         for entry in reversed(entries):
             result = miss if entry.run is self.latest else entry.run(args, kwargs, recording)
             if type(result) is not Miss:
                 entries.remove(entry)
                 entries.append(entry)
-                self.latest = entry.run
+                self.latest = _no_program if is_switch else entry.run
                 return result
             causes.append(result)
         if causes:

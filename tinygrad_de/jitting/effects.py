@@ -115,7 +115,11 @@ class Effects:
         if type(value) is Made and id(value) not in self._made:
             parts = [self._value(part) for part in value.parts]
             pairs = [f"{key}: {item}" for key, item in zip(parts, parts[len(parts) // 2 :])]
-            literals: dict[Any, str] = {tuple: tuple_of(parts), list: f"[{', '.join(parts)}]", dict: f"{{{', '.join(pairs)}}}"}
+            literals: dict[Any, str] = {
+                tuple: tuple_of(parts),
+                list: f"[{', '.join(parts)}]",
+                dict: f"{{{', '.join(pairs)}}}",
+            }
             self._made[id(value)] = source.let(literals.get(value.build) or source.call(value.build, *parts))
         if id(value) in self._made:
             return self._made[id(value)]

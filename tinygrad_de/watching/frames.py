@@ -37,7 +37,6 @@ _METHOD_READERS = {"__getattribute__": "read", "__setattr__": "write", "__delatt
 _WORD_METHODS = ("lower", "upper", "strip", "replace", "removeprefix", "removesuffix")
 _LOG_LEVELS = ("Logger.isEnabledFor", "Logger.getEffectiveLevel")
 _OPENERS = ("__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "dir")
-_GIVE_TENSORS = (f"{PACKAGE}.arrays.", f"{PACKAGE}.nn.functional.")
 
 
 def _value_of(variable: ContextVar[Any]) -> Any:
@@ -244,7 +243,7 @@ class Follower:
     def call(self, count: int) -> None:
         watcher = self.watcher
         function, *arguments = [value for value in self._pop_many(count + 2) if value is not _NULL]
-        if function is TENSOR or _is_array_function(function):
+        if function is TENSOR or purity.is_array_function(function):
             watcher.used(*arguments)
             return self.stack.append(TENSOR)
         if type(function) is MethodType:
@@ -356,17 +355,6 @@ class Follower:
 @functools.lru_cache(maxsize=4096)
 def _methods_for(code: CodeType) -> dict[int, list[tuple[Callable[[Follower, Any], None], Any]]]:
     return {at: [(getattr(Follower, name), x) for name, x in actions] for at, actions in actions_of(code).items()}
-
-
-def _is_array_function(function: Any) -> bool:
-    """Whether it is one of ours, and wraps none of the user's. It gives tensors, and depends only on its arguments."""
-    while type(function) is FunctionType and str(function.__module__).startswith(_GIVE_TENSORS):
-        if purity.is_watched(function):
-            break
-        if not hasattr(function, "__wrapped__"):
-            return True
-        function = function.__wrapped__
-    return False
 
 
 def _is_tensor(value: Any) -> bool:

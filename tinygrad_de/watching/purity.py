@@ -25,6 +25,7 @@ class Trust(enum.Enum):
 
 _OWN_FOLDERS = ("nn", "optim", "training", "distributed.parallel", "distributions", "models", "transforms.custom")
 _OWN = tuple(f"{PACKAGE}.{name}." for name in (*_OWN_FOLDERS, "jitting.jitted"))
+_ARRAYS = (f"{PACKAGE}.arrays.", f"{PACKAGE}.nn.functional.")
 _TRUSTED = (f"{PACKAGE}.", "numpy.", "pandas.", "einops.", "namedtuple_", "torch._tensor.", "jax._src.array.")
 _MUTED = (
     "logging.", "warnings.", "_py_warnings.", "tqdm.", "importlib.", "_frozen_importlib.", "abc.", "typing.",
@@ -71,6 +72,15 @@ def trust_in(namespace: Mapping[str, Any]) -> Trust:
 
 def is_watched(function: Any) -> bool:
     return type(function) is FunctionType and trust_in(function.__globals__) not in (Trust.TRUSTED, Trust.MUTED)
+
+
+def is_array_function(function: Any) -> bool:
+    """Whether it is one of ours, and wraps none of the user's. It gives tensors, and depends only on its arguments."""
+    while type(function) is FunctionType and str(function.__module__).startswith(_ARRAYS) and not is_watched(function):
+        if not hasattr(function, "__wrapped__"):
+            return True
+        function = function.__wrapped__
+    return False
 
 
 def names_its_arguments(function: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,14 +14,19 @@ from tinygrad_de.engine.graph import Leaf
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, read, snapshot, write
 from tinygrad_de.engine.tracing import Symbol
-from tinygrad_de.programs.capture import Captured, blank, passes_gradients
+from tinygrad_de.ops.elementwise import BOOL
+from tinygrad_de.programs.capture import Captured, blank, passes_gradients, rehearse
 from tinygrad_de.programs.leaves import NUMERIC, assignable, split_numeric, untracked, zeros
 from tinygrad_de.programs.program import Program
 from tinygrad_de.transforms.attaching import attach, refusing
+from tinygrad_de.transforms.compiling import Run, natively, suits_native_code
 from tinygrad_de.transforms.control.branching import cond
 from tinygrad_de.transforms.control.paths import as_flag, capture_path, require_functions, with_zero_gradients
 from tinygrad_de.transforms.control.repeat import repeat
 from tinygrad_de.transforms.loop import reached
+
+_MANY_ROUNDS = 200
+"""A loop that has taken so many rounds in Python is likely to repay its compiling."""
 
 _UPDATED_PARAMETER = refusing(
     "while_loop: under a transform, gradients cannot reach a parameter that the body itself assigns to. "
@@ -33,8 +39,8 @@ def while_loop(
 ) -> Any:
     """Start from `carry = init`, run `carry = body(carry)` while `condition(carry)` holds, and return the carry.
 
-    The carry may be a nested list, tuple or dict, and keeps its form and shapes. Eagerly this is a Python loop. Under
-    `jit` or `vmap` both functions are traced, and the body may draw random numbers and update parameters.
+    The carry may be a nested list, tuple or dict, and keeps its form and shapes. Eagerly this does what the Python loop
+    would. Under `jit` or `vmap` both functions are traced, and the body may draw random numbers and update parameters.
 
     Args:
         max_steps: Stop after this many rounds at the latest. Under `jit` and `vmap`, a gradient needs it: the backward
@@ -80,12 +86,36 @@ class _Loop:
     def run_eagerly(self, carry: list[Tensor]) -> Any:
         for done in itertools.count() if self.limit is None else range(self.limit):
             if self.test(carry):
+                if done == _MANY_ROUNDS and (final := self.run_natively(carry, done)) is not None:
+                    return self.layout.fill(final)
                 carry = self.advance(carry)
             elif done == 0 and self.limit is not None:
                 return with_zero_gradients("while_loop", self.layout.fill(carry), self.body, [self.layout.fill(carry)])
             else:
                 break
         return self.layout.fill(carry)
+
+    def run_natively(self, carry: list[Tensor], done: int) -> list[Tensor] | None:
+        """The remaining rounds as native code, if they only compute and need no gradient. Else do nothing."""
+        if not current_mode().plain or any(x.requires_grad for x in carry):
+            return None
+
+        def one_round(_: Tensor, done: Tensor, *carry: Tensor) -> list[Tensor]:
+            following = self.advance(carry)
+            going = self.test(following)
+            return [going if self.limit is None else going & (done + 1 < self.limit), done + 1, *following]
+
+        carry = [scalar(True, BOOL), scalar(done, INT64), *carry]
+        captured = rehearse("td.while_loop", one_round, [*map(blank, carry)])
+        if captured is None or any(captured.tracked) or not self._settled(captured, carry):
+            return None
+        if not suits_native_code(captured.program):
+            return None
+        try:
+            with captured.turn():
+                return self._run(captured, carry, functools.partial(natively, "while_loop", repeat))[2:]
+        except IndexError:  # The Python loop raises it at the body's line, or cuts a slice short.
+            return None
 
     def round(self, going: Tensor, done: Tensor, *carry: Tensor) -> list[Tensor]:
         following = self.advance(carry)
@@ -103,7 +133,7 @@ class _Loop:
         while True:
             captured = capture_path("while_loop", self.round, [*map(blank, carry)])
             if self._settled(captured, carry):
-                return self.layout.fill(self._run(captured, carry)[2:])
+                return self.layout.fill(self._run(captured, carry, repeat)[2:])
 
     def _settled(self, captured: Captured, carry: list[Tensor]) -> bool:
         """Whether a round ends in the state that it began in. If not, bring the two together for the next try."""
@@ -122,7 +152,7 @@ class _Loop:
                 settled = False
         return settled
 
-    def _run(self, captured: Captured, carry: list[Tensor]) -> list[Tensor]:
+    def _run(self, captured: Captured, carry: list[Tensor], loop: Run) -> list[Tensor]:
         """The outside cells that a round changes join the carry."""
         program, own = captured.program, len(carry)
         outside = dict(zip(map(id, captured.cells), zip(program.inputs[own:], captured.closure)))
@@ -137,7 +167,7 @@ class _Loop:
         ]
         inputs = carry + [x for _, x in outside.values()]
         tracked = reached(body, len(carry), [x.requires_grad for x in inputs], passes_gradients)
-        outputs = [y if x in tracked else untracked(y) for x, y in zip(symbols, repeat(body, inputs, self.limit))]
+        outputs = [y if x in tracked else untracked(y) for x, y in zip(symbols, loop(body, inputs, self.limit))]
         captured.store([value.detach() for value in outputs[own:]])
         return outputs[:own]
 

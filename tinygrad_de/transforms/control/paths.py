@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType, NoneType
 from typing import Any
@@ -17,8 +18,10 @@ from tinygrad_de.programs.capture import Blank, Captured, capture, dependents, p
 from tinygrad_de.programs.leaves import NUMERIC, operand, split, zeros
 from tinygrad_de.programs.trees import flatten
 from tinygrad_de.transforms.attaching import attach
+from tinygrad_de.watching.purity import is_array_function
 
-_PLAIN = (*SCALARS, str, NoneType, ModuleType, np.ndarray)
+_PLAIN = (*SCALARS, str, NoneType, ModuleType, np.ndarray, Tensor)
+_FEW_STEPS = 64
 
 
 def as_flag(value: Any, what: str) -> Tensor:
@@ -59,14 +62,28 @@ def capture_path(operation: str, function: Callable[..., Any], arguments: Sequen
     return captured
 
 
-def _may_use_parameters(function: Callable[..., Any], arguments: Sequence[Any]) -> bool:
-    """False if all that a function is given, or names, is plainly data."""
-    if type(function) is not FunctionType or any(map(inspect.iscode, function.__code__.co_consts)):
+def _may_use_other_parameters(function: Callable[..., Any], arguments: Sequence[Any], ends: Sequence[Tensor]) -> bool:
+    """False if all that a function is given, or names, is plainly data, or a tensor that each of `ends` comes from."""
+    named: list[Any] = [*arguments]
+    if not is_array_function(function):
+        if type(function) is not FunctionType or any(map(inspect.iscode, function.__code__.co_consts)):
+            return True
+        named += [function.__globals__.get(name) for name in function.__code__.co_names]
+        named += [cell.cell_contents for cell in function.__closure__ or ()]
+        named += function.__defaults__, function.__kwdefaults__
+    values = flatten(named)[0]
+    if not all(isinstance(x, _PLAIN) or is_array_function(x) for x in values):
         return True
-    named = [function.__globals__.get(name) for name in function.__code__.co_names]
-    named += [cell.cell_contents for cell in function.__closure__ or ()]
-    values = flatten([named, function.__defaults__, function.__kwdefaults__, list(arguments)])[0]
-    return any(x.requires_grad if isinstance(x, Tensor) else not isinstance(x, _PLAIN) for x in values)
+    nodes = {x._node for x in values if isinstance(x, Tensor) and x.requires_grad}
+    return bool(nodes) and not all(_comes_from(y, nodes) for y in ends)
+
+
+def _comes_from(y: Tensor, nodes: set[Any]) -> bool:
+    """Whether a tensor is a few steps from all the nodes. Searching on would take longer than tracing."""
+    found = [y._node]
+    for node in itertools.islice(found, _FEW_STEPS):
+        found += node.parents if node is not None else ()
+    return nodes.issubset(found)
 
 
 def with_zero_gradients(operation: str, result: Any, unused: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -78,7 +95,7 @@ def with_zero_gradients(operation: str, result: Any, unused: Callable[..., Any],
     outputs, layout = split(result)
     floats = [y for y in outputs if y.dtype.kind == "f"]
     try:
-        if not (floats and current_mode().recording and _may_use_parameters(unused, arguments)):
+        if not (floats and current_mode().recording and _may_use_other_parameters(unused, arguments, floats)):
             return layout.fill(outputs)
         captured = capture(f"td.{operation}", lambda: unused(*arguments), ())
     except Exception:  # Code that cannot be traced has no compiled form to agree with.
