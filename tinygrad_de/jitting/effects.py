@@ -9,7 +9,7 @@ from tinygrad_de.engine.graph import Leaf, Node
 from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import Symbol, TraceError
-from tinygrad_de.jitting.linking import linker
+from tinygrad_de.jitting.live import linker
 from tinygrad_de.jitting.recording import Made, Recording
 from tinygrad_de.jitting.source import Source
 from tinygrad_de.watching.session import is_log

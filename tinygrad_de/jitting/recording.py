@@ -19,6 +19,7 @@ from tinygrad_de.engine.tracing import Constant, Symbol, Trace, TraceError
 from tinygrad_de.jitting.lending import Lender
 from tinygrad_de.jitting.live import Live, find_live
 from tinygrad_de.jitting.standins import AnyStandIn, FloatStandIn, Operation
+from tinygrad_de.ops import Primitive
 from tinygrad_de.programs.capture import trace_call
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.trees import MAX_DEPTH
@@ -246,12 +247,11 @@ class Recording:
     def matches(self, other: Recording) -> bool:
         """Whether a recording on stand-ins does the same as this one."""
         mine, theirs = self.program, other.program
-        if not _same_program(mine, theirs) or (len(self.reads), len(self.writes)) != (
-            len(other.reads),
-            len(other.writes),
-        ):
+        if mine.fingerprint(_described) != theirs.fingerprint(_described):
             return False
         for ours, others in ((self.reads, other.reads), (self.writes, other.writes)):
+            if len(ours) != len(others):
+                return False
             for (cell, _), (twin, _) in zip(ours.values(), others.values()):
                 if cell is not twin and not (type(cell) is Constant is type(twin) and _same_constant(cell, twin)):
                     return False
@@ -271,28 +271,13 @@ class Recording:
         self.result = adopted(self.result, other.result)
 
 
-def _same_program(program: Program, other: Program) -> bool:
-    symbols, others = program.inputs + program.steps, other.inputs + other.steps
-    pairs = dict(zip(symbols, others))
-
-    def same_step(a: Symbol, b: Symbol) -> bool:
-        if (a.op.name, a.shape, a.dtype, a.device, a.recorded) != (b.op.name, b.shape, b.dtype, b.device, b.recorded):
-            return False
-        same_inputs = [pairs.get(x) for x in a.inputs] == list(b.inputs) and list(a.attributes) == list(b.attributes)
-        return same_inputs and all(map(_same_attribute, a.attributes.values(), b.attributes.values()))
-
-    same_steps = len(symbols) == len(others) and all(map(same_step, symbols, others))
-    return same_steps and [pairs[y] for y in program.outputs] == other.outputs
-
-
-def _same_attribute(a: Any, b: Any) -> bool:
-    if issubclass(type(b), AnyStandIn):
-        b = b.pin()
-    if type(a) is Program is type(b):
-        return _same_program(a, b)
-    if type(a) is tuple is type(b):
-        return len(a) == len(b) and all(map(_same_attribute, a, b))
-    return same(a, b) if is_atom(a) else type(a) is type(b)  # Rules and kernels may be closures made in the step.
+def _described(value: Any) -> object:
+    """A step's primitive or attribute. Rules and kernels may be closures made in the step, so their types must do."""
+    if issubclass(type(value), AnyStandIn):
+        value = value.pin()
+    if type(value) is tuple:
+        return tuple(map(_described, value))
+    return repr(value) if is_atom(value) or type(value) is Primitive else type(value)
 
 
 def _same_constant(a: Constant, b: Constant) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import PRIMITIVES
@@ -44,14 +45,20 @@ class Program:
         holders = [step for step in self.all_steps() if step.op.family in ("attach", "host")]
         return [step for step in holders if PRIMITIVES.get(step.op.name) is not step.op]
 
-    def fingerprint(self) -> Hashable:
-        """Equal for programs that come from the same lines, and compute the same values and gradients the same way."""
+    def fingerprint(self, describe: Callable[[Any], Any] | None = None) -> Hashable:
+        """Equal for programs that come from the same lines, and compute the same values and gradients the same way.
+
+        `describe` gives what to compare of a primitive or an attribute, in place of the thing itself.
+        """
         number = {symbol: position for position, symbol in enumerate(self.inputs + self.steps)}.get
         parts: list[Hashable] = [(x.shape, x.dtype, x.device) for x in self.inputs]
         for step in self.steps:
-            parts += step.op, step.recorded, step.site, *map(number, step.inputs)
+            parts += describe(step.op) if describe else step.op, step.recorded, step.site, *map(number, step.inputs)
             for name, value in step.attributes.items():
-                parts += name, value.fingerprint() if type(value) is Program else value
+                if type(value) is Program:
+                    parts += name, value.fingerprint(describe)
+                else:
+                    parts += name, describe(value) if describe else value
         return tuple(parts), tuple(map(number, self.outputs))
 
     def forget_origins(self) -> None:

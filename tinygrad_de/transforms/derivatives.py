@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from tinygrad_de.engine.autodiff import fresh_variable, gradients
 from tinygrad_de.engine.dispatch import SCALARS, scalar
-from tinygrad_de.engine.graph import Leaf, next_order
+from tinygrad_de.engine.graph import Leaf, Node, next_order
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, node_of, snapshot
 from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, split, split_numeric, untracked, zeros
@@ -56,7 +56,8 @@ class Linearization:
     def _reaches_outside(self, tensors: Sequence[Tensor]) -> bool:
         if not current_mode().recording:
             return False
-        seen, waiting = {x._node for x in self.variables if type(x._node) is Leaf}, list(map(node_of, tensors))
+        seen: set[Node] = {x._node for x in self.variables if type(x._node) is Leaf}
+        waiting = list(map(node_of, tensors))
         while waiting:
             node = waiting.pop()
             if node is not None and node.tracked and node not in seen:

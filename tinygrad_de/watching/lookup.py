@@ -14,23 +14,9 @@ from tinygrad_de.cpython import is_immutable_class
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.watching import purity
 from tinygrad_de.watching.ledger import IGNORED, TENSOR, UNKNOWN, Ledger, referent
-from tinygrad_de.watching.places import (
-    Attributes,
-    Field,
-    Item,
-    Member,
-    Query,
-    Whole,
-)
+from tinygrad_de.watching.places import Attributes, Field, Item, Member, Query, Whole
 from tinygrad_de.watching.purity import Trust, trust_of
-from tinygrad_de.watching.values import (
-    ABSENT,
-    MAPPINGS,
-    SEQUENCES,
-    built_in_base,
-    is_atom,
-    same,
-)
+from tinygrad_de.watching.values import ABSENT, MAPPINGS, SEQUENCES, built_in_base, is_atom, same
 
 _FIELDS = re.compile(r"\{([\w.]*)")
 _SHAPE = ("shape", "ndim", "dtype", "size")

@@ -37,8 +37,6 @@ class Place(ABC):
         read: Whether the code depended on `value`, and `written` whether it may have changed it.
     """
 
-    __slots__ = ("above", "key", "owner", "path", "read", "value", "written")
-
     def __init__(self, owner: Any, key: Any, above: Place | None) -> None:
         self.owner, self.key, self.above = owner, key, above
         self.value, self.read, self.written = self.get(owner, key), False, False
@@ -79,8 +77,6 @@ class Place(ABC):
 class Root(Place):
     """An object that the code reaches by no variable, such as its globals. `key` is its name."""
 
-    __slots__ = ()
-
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
         return owner
@@ -92,16 +88,12 @@ class Root(Place):
 class Argument(Root):
     """`args` or `kwargs`. `key` is that word, and the names of the positional parameters."""
 
-    __slots__ = ()
-
     def word(self) -> str:
         return "argument "
 
 
 class Item(Place):
     """An entry of a dict or a sequence, and so also an attribute or a global."""
-
-    __slots__ = ()
 
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
@@ -137,8 +129,6 @@ def _getter_in_c(kind: type) -> Any:
 class Attributes(Place):
     """An object's `__dict__`."""
 
-    __slots__ = ()
-
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
         return Field.get(owner, "__dict__")
@@ -146,8 +136,6 @@ class Attributes(Place):
 
 class Field(Place):
     """An attribute that lives outside any `__dict__`: a slot, or a part of a function, a cell or a C object."""
-
-    __slots__ = ()
 
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
@@ -171,8 +159,6 @@ class Field(Place):
 class Closure(Place):
     """One cell of a function, by position."""
 
-    __slots__ = ()
-
     def __init__(self, owner: Any, key: Any, above: Place | None) -> None:
         super().__init__(owner, key, above)
         self.path = owner.__code__.co_freevars[key]
@@ -184,8 +170,6 @@ class Closure(Place):
 
 class Member(Place):
     """An attribute of a class, its own or inherited."""
-
-    __slots__ = ("inherited",)
 
     def __init__(self, owner: Any, key: Any, above: Place | None) -> None:
         super().__init__(owner, key, above)
@@ -215,8 +199,6 @@ class Member(Place):
 class Whole(Place):
     """All the parts of a container. One that is written but not read has only been appended to."""
 
-    __slots__ = ()
-
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
         return parts_of(owner)
@@ -228,8 +210,6 @@ class Whole(Place):
 
 class Part(Place):
     """One of the parts of a container, by position, where no plain key leads to it."""
-
-    __slots__ = ()
 
     def __init__(self, whole: Whole, position: int) -> None:
         self.owner, self.key, self.above = whole.owner, position, whole.above
@@ -244,8 +224,6 @@ class Part(Place):
 
 class Contents(Place):
     """Copies of the `arrays_of` an object, or None if it is too large."""
-
-    __slots__ = ()
 
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
@@ -263,8 +241,6 @@ class Contents(Place):
 class Query(Place):
     """What only a call gives, such as a length or the object behind a weak reference. `key` is the function."""
 
-    __slots__ = ()
-
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
         return key(owner)
@@ -273,8 +249,6 @@ class Query(Place):
 class Sifted(Place):
     """The names of the attributes that pass a test, which is `key`."""
 
-    __slots__ = ()
-
     @staticmethod
     def get(owner: Any, key: Any) -> Any:
         return tuple([name for name, value in owner.items() if type(value) not in PLAIN and key(value)])
@@ -282,8 +256,6 @@ class Sifted(Place):
 
 class Cached(Place):
     """The results that a function under `functools.cache` holds. More may come later, but none may go."""
-
-    __slots__ = ()
 
     @staticmethod
     def get(owner: Any, key: Any) -> Any:

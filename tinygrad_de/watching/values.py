@@ -18,15 +18,8 @@ FLOATS = frozenset({float, np.float32, np.float64})
 PLAIN = FLOATS | {type(None), type(...), bool, int, complex, str, bytes, range}
 MAPPINGS = (OrderedDict, dict, MappingProxyType)
 SEQUENCES = (list, tuple, deque)
-CONTAINERS: tuple[type, ...] = (
-    *MAPPINGS,
-    *SEQUENCES,
-    set,
-    frozenset,
-    type({}.keys()),
-    type({}.values()),
-    type({}.items()),
-)
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+CONTAINERS: tuple[type, ...] = (*MAPPINGS, *SEQUENCES, set, frozenset, *_VIEWS)
 _OTHER_ATOMS = (np.number, np.bool_, np.dtype, np.str_, enum.IntEnum, enum.StrEnum)
 LONG = 64
 """A container of more plain values than this is compared in one step."""

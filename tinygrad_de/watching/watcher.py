@@ -24,20 +24,9 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.watching import purity
 from tinygrad_de.watching.ledger import IGNORED, UNKNOWN, is_opened, referent
 from tinygrad_de.watching.lookup import Lookup
-from tinygrad_de.watching.places import (
-    Attributes,
-    Cached,
-    Contents,
-    Field,
-    Member,
-    Query,
-)
+from tinygrad_de.watching.places import Attributes, Cached, Contents, Field, Member, Query
 from tinygrad_de.watching.purity import PACKAGE, Trust, trust_of
-from tinygrad_de.watching.values import (
-    PLAIN,
-    built_in_base,
-    parts_of,
-)
+from tinygrad_de.watching.values import PLAIN, built_in_base, parts_of
 
 _INERT = IGNORED | {Tensor}
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -186,28 +175,26 @@ class QuickWatcher(Watcher):
     follows_own_code = False
 
     def _seen_in_object(self, value: Any) -> list[Any]:
-        if not _is_layer(value):
-            return super()._seen_in_object(value)
-        found = super()._seen_in_object(value) if not _is_own_layer(type(value)) else []
+        kind: Any = type(value)
+        found = [] if _is_own_layer(kind) else super()._seen_in_object(value)
+        if not _is_layer(kind):
+            return found
         for part in reachable([value], lambda x: x is not value and not _is_passed_through(x)):
-            if part is not value and type(part) not in _INERT and (_is_layer(part) or _runs_python(part)):
-                self.root(part, type(part).__name__)
-                if not _is_own_layer(type(part)):
+            kind = type(part)
+            if part is not value and kind not in _INERT and (_is_layer(kind) or _runs_python(part)):
+                self.root(part, kind.__name__)
+                if not _is_own_layer(kind):
                     found.append(part)
         return found
 
 
 @functools.lru_cache(maxsize=512)
-def _derives_from_layer(kind: type) -> bool:
+def _is_layer(kind: Any) -> bool:
     return not issubclass(kind, Tensor) and any(trust_of(base.__module__) is Trust.OWN for base in kind.__mro__)
 
 
-def _is_layer(value: Any) -> bool:
-    return _derives_from_layer(type(value))
-
-
-def _is_own_layer(kind: type) -> bool:
-    return _derives_from_layer(kind) and trust_of(kind.__module__) is Trust.OWN
+def _is_own_layer(kind: Any) -> bool:
+    return _is_layer(kind) and trust_of(kind.__module__) is Trust.OWN
 
 
 def _is_passed_through(value: Any) -> bool:
