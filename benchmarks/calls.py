@@ -49,13 +49,12 @@ def _row(name, function, *arrays, theirs=None, random=False):
 def _call(name, *arguments, theirs=None, random=False, **options):
     """The function of that name. `theirs` is PyTorch's name for it, or its whole call."""
     arrays = [x for x in arguments if isinstance(x, np.ndarray)]
+    blanks = [... if isinstance(x, np.ndarray) else x for x in arguments]  # `jit` would compare arrays on each call.
 
     def calling(path):
         def function(library, *tensors):
             given = iter(tensors)
-            return _find(library, path)(
-                *[next(given) if isinstance(x, np.ndarray) else x for x in arguments], **options
-            )
+            return _find(library, path)(*[next(given) if x is ... else x for x in blanks], **options)
 
         return function
 

@@ -21,10 +21,8 @@ _WARM_CALLS, _WARM_SECONDS = 12, 0.25
 
 
 def _results(function, first, tensors):
-    """The float results or, if there are none, all."""
     found = function(first, *tensors)
-    found = [x for x in flatten(tuple(found) if isinstance(found, tuple) else found)[0] if x is not None]
-    return [x for x in found if "float" in str(x.dtype)] or found
+    return [x for x in flatten(tuple(found))[0] if x is not None] if isinstance(found, tuple | list) else [found]
 
 
 def _step(function, first, tensors, views):

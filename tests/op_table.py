@@ -341,6 +341,7 @@ row("pinv", lambda xp, a: xp.linalg.pinv(a), real(2, 3) + 3 * np.eye(2, 3))
 
 # NumPy's staples. The others are in `arrays/test_staples.py`.
 named("quantile", real(2, 6), q=0.3, axis=1)
+named("median", np.sin(np.arange(20.0)).reshape(2, 10), axis=1)
 named("convolve", real(5), real(3))
 row("interp", lambda xp, x, y: xp.interp(x, [-1.5, 0, 1], y).astype(x.dtype), real(5), real(3))
 

@@ -14,6 +14,8 @@ from tinygrad_de.engine.dispatch import SCALARS, apply, promote, scalar
 from tinygrad_de.engine.dtypes import FLOAT32, INT64, as_dtype
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
+from tinygrad_de.native import native
+from tinygrad_de.native.primitives import ONE_PASS
 from tinygrad_de.ops import DType
 from tinygrad_de.ops.movement import IOTA
 
@@ -167,13 +169,20 @@ def linspace(
     dtype, device = dtype_and_device("linspace", dtype, options, like.dtype, like.device)
     first, last, steps = promote(start, stop, iota(count, device, np.dtype("float64")))
     steps, gaps = with_shape(steps, (count,) + (1,) * max(first.ndim, last.ndim)), max(count - endpoint, 1)
-    return finished(astype(where(steps == gaps, last, first + steps * ((last - first) / gaps)), dtype), options)
+    return finished(_spaced(steps, first, last, scalar(gaps, steps.dtype, device), dtype), options)
+
+
+@native(ONE_PASS, pointwise=True)
+def _spaced(steps: Tensor, first: Tensor, last: Tensor, gaps: Tensor, dtype: DType) -> Tensor:
+    return astype(where(steps == gaps, last, first + steps * ((last - first) / gaps)), dtype)
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, **options: Unpack[Options]) -> Tensor:
     """An N x M matrix with ones on diagonal `k` (positive is above the main one) and zeros elsewhere."""
     rows, columns = as_shape((N, N if M is None else M), "eye")
     dtype, device = dtype_and_device("eye", dtype, options)
+    if current_mode().plain and device == "cpu" and type(k) is int:
+        return finished(wrap(np.eye(rows, columns, k, dtype)), options)
     return finished(astype(with_shape(iota(rows, device), (rows, 1)) + k == iota(columns, device), dtype), options)
 
 

@@ -114,6 +114,8 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
     (Tensor([  8., -27.]), Tensor([         1, 3486784401]))
     """
     if isinstance(base, Tensor) and isinstance(exponent, int | np.integer):
+        if exponent == 2 and base._value.dtype != BOOL:
+            return multiply(base, base)
         if 0 < exponent <= _LARGEST_UNROLLED_POWER and base._value.dtype != BOOL:
             return _repeated_product(base, int(exponent)) if exponent > 1 else copy(base)
         if -_LARGEST_UNROLLED_POWER <= exponent < 0 and base.dtype.kind == "f":

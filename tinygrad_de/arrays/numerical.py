@@ -14,6 +14,7 @@ from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native.primitives import ONE_PASS
 from tinygrad_de.ops.indexing import GATHER
 from tinygrad_de.ops.special import horner
 
@@ -49,6 +50,7 @@ def copysign(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 @composite
+@native(ONE_PASS)
 def trapezoid(y: TensorLike, x: "TensorLike | None" = None, dx: TensorLike = 1, axis: int = -1) -> Tensor:
     """The integral, by the trapezoid rule, of samples `y` taken at the points `x`, or `dx` apart.
 

@@ -10,6 +10,7 @@ True
 import math
 import os
 import threading
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import numpy as np
@@ -28,7 +29,7 @@ from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64, INT64
 from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.shared import RANDOM_STATE, SHARED_STATE, entropy
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, wrap, write
-from tinygrad_de.native import native
+from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.native.primitives import ONE_PASS
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.indexing import CHECK_RANGE
@@ -89,16 +90,27 @@ def _size(shape: Shape) -> int:
     return math.prod(shape)
 
 
+def _integer_formula(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    """Make an elementwise formula of operators and `astype` quick. For a small draw, bare arrays cost a fifth."""
+    on_tensors = native(ONE_PASS, pointwise=True)(function)
+
+    def run(*inputs: Any) -> Tensor:
+        first = inputs[0]._value
+        if not current_mode().plain or type(first) is not np.ndarray or first.size >= ONE_PASS:
+            return on_tensors(*inputs)  # type: ignore[no-any-return]
+        arrays = [x._value[()] if isinstance(x, Tensor) else x for x in inputs]
+        return wrap(np.asarray(quiet_context().run(function, *arrays)))
+
+    return run
+
+
 def hashed(key: Tensor, shape: Shape, device: str) -> Tensor:
     """uint32 values: a two-multiply hash of each position, under two keys that SplitMix64 makes of `key`."""
-    size = _size(shape)
-    if device == "cpu" and current_mode().plain and size < ONE_PASS:  # Bare arrays cost a fifth for a small draw.
-        return wrap(quiet_context().run(_hash, np.arange(size, dtype=UINT32), key._value[()]).reshape(shape))
-    return _hash_natively(with_shape(iota(size, device, UINT32), shape), key)  # type: ignore[no-any-return]
+    return _hash(with_shape(iota(_size(shape), device, UINT32), shape), key)
 
 
+@_integer_formula
 def _hash(counter: Any, key: Any) -> Any:
-    """It takes Tensors or NumPy values."""
     key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9
     key = (key ^ (key >> 27)) * 0x94D049BB133111EB
     key = key ^ (key >> 31)
@@ -106,9 +118,6 @@ def _hash(counter: Any, key: Any) -> Any:
     x = (x ^ (x >> 16)) * 0x21F0AAAD + (key >> 32).astype(UINT32)
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)
-
-
-_hash_natively = native(ONE_PASS, pointwise=True)(_hash)
 
 
 def bits(shape: Shape, device: str) -> Tensor:
@@ -119,19 +128,32 @@ def bits(shape: Shape, device: str) -> Tensor:
 
 def wide_bits(shape: Shape, device: str) -> Tensor:
     """Random uint64 values."""
-    return (astype(bits(shape, device), UINT64) << 32) | astype(bits(shape, device), UINT64)
+    return _joined(bits(shape, device), bits(shape, device))
+
+
+@_integer_formula
+def _joined(high: Tensor, low: Tensor) -> Tensor:
+    return (high.astype(UINT64) << 32) | low.astype(UINT64)
 
 
 def _unit(shape: Shape, dtype: DType, device: str) -> Tensor:
     """Uniform in [0, 1), with as many random bits as the dtype holds."""
-    if dtype == FLOAT32:
-        return astype(bits(shape, device) >> 8, dtype) * 2.0**-24
-    return astype(wide_bits(shape, device) >> 11, dtype) * 2.0**-53
+    return _fraction((bits if dtype == FLOAT32 else wide_bits)(shape, device), dtype)
+
+
+@_integer_formula
+def _fraction(words: Tensor, dtype: DType) -> Tensor:
+    unused, used = (8, 24) if dtype == FLOAT32 else (11, 53)
+    return (words >> unused).astype(dtype) * 2.0**-used
 
 
 def _gaussian(shape: Shape, dtype: DType, device: str) -> Tensor:
-    """The Box-Muller transform."""
-    return sqrt(log1p(-_unit(shape, dtype, device)) * -2) * cos(_unit(shape, dtype, device) * math.tau)
+    return _box_muller(_unit(shape, dtype, device), _unit(shape, dtype, device))
+
+
+@native(MANY_PASSES, pointwise=True)
+def _box_muller(first: Tensor, second: Tensor) -> Tensor:
+    return sqrt(log1p(-first) * -2) * cos(second * math.tau)
 
 
 def _layout(
@@ -223,8 +245,13 @@ def randint(
         span = high - low
         if not (least <= low < high <= most + 1 and span <= 2**48):
             raise ValueError(f"{needs}, got {low} and {high}")
-    offsets = wide_bits(() if size is None else as_shape(size, "randint"), device) % span
-    return finished(astype(astype(offsets, INT64) + low, dtype), options)
+    words = wide_bits(() if size is None else as_shape(size, "randint"), device)
+    return finished(_within(words, low, span, dtype), options)
+
+
+@_integer_formula
+def _within(words: Tensor, low: int | Tensor, span: int | Tensor, dtype: DType) -> Tensor:
+    return ((words % span).astype(INT64) + low).astype(dtype)
 
 
 def _bound(value: int | Tensor, device: str) -> Tensor:
@@ -245,7 +272,8 @@ def _population(items: TensorLike, operation: str, device: str | None) -> Tensor
 def permutation(x: TensorLike, *, device: str | None = None) -> Tensor:
     """The rows of x, or the integers below x, in random order."""
     rows = _population(x, "permutation", device)
-    return take(rows, argsort(wide_bits((len(rows),), rows.device)), 0)
+    order = argsort(wide_bits((len(rows),), rows.device))
+    return order if isinstance(x, int | np.integer) else take(rows, order, 0)
 
 
 def _gumbel(shape: Shape, device: str) -> Tensor:

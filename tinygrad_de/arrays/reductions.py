@@ -169,25 +169,30 @@ def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) ->
 @composite
 def count_nonzero(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The number of elements that are not zero."""
-    return _count_equal(as_tensor(x), True, axis, keepdims, "count_nonzero")
+    return _count_true(as_tensor(x), axis, keepdims, "count_nonzero")
 
 
 @native(MANY_PASSES, exact=True)
-def _count_equal(x: Tensor, truth: bool, axis: Axes, keepdims: bool, operation: str) -> Tensor:
-    flags = astype(x, BOOL) if truth else ~astype(x, BOOL)
-    return apply(SUM, astype(flags, INT64), axes=_axes(x, axis, operation), keepdims=keepdims)
+def _count_true(x: Tensor, axis: Axes, keepdims: bool, operation: str) -> Tensor:
+    return apply(SUM, astype(astype(x, BOOL), INT64), axes=_axes(x, axis, operation), keepdims=keepdims)
 
 
 @composite
 def any(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is not zero."""
-    return _count_equal(as_tensor(x), True, axis, keepdims, "any") != 0
+    x = astype(x, BOOL)
+    if x.size and current_mode().plain:  # Counting is slower, but an exported trace may be given an empty batch.
+        return _extremum(MAX, x, axis, keepdims, "any")
+    return _count_true(x, axis, keepdims, "any") != 0
 
 
 @composite
 def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether no element is zero."""
-    return _count_equal(as_tensor(x), False, axis, keepdims, "all") == 0
+    x = astype(x, BOOL)
+    if x.size and current_mode().plain:
+        return _extremum(MIN, x, axis, keepdims, "all")
+    return _count_true(~x, axis, keepdims, "all") == 0
 
 
 def allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:

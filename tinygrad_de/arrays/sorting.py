@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tinygrad_de.arrays.arguments import as_integers
 from tinygrad_de.arrays.conversion import detach
 from tinygrad_de.arrays.creation import zeros_like
@@ -10,8 +12,8 @@ from tinygrad_de.arrays.indexing import take_along_axis
 from tinygrad_de.arrays.shaping import one_axis
 from tinygrad_de.engine.dispatch import apply, promote
 from tinygrad_de.engine.dtypes import INT64
-from tinygrad_de.engine.modes import composite
-from tinygrad_de.engine.tensor import Tensor, TensorLike
+from tinygrad_de.engine.modes import composite, current_mode
+from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.native.primitives import apply_planned
 from tinygrad_de.ops.indexing import GATHER
@@ -64,6 +66,8 @@ def searchsorted(a: TensorLike, v: TensorLike, side: str = "left") -> Tensor:
     a, v = map(detach, promote(a, v))
     if a.ndim != 1 or side not in ("left", "right"):
         raise ValueError(f"searchsorted: needs a vector and side 'left' or 'right', got shape {a.shape} and {side!r}")
+    if current_mode().plain and a.device == "cpu" and v.size < MANY_PASSES:
+        return wrap(np.asarray(a._value.searchsorted(v._value, side), INT64))
     return _bisect(v, a, side)
 
 

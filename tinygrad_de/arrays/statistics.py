@@ -3,19 +3,21 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tinygrad_de.arrays.arguments import Axes, as_axes, as_count
 from tinygrad_de.arrays.conversion import as_float, astype, detach
-from tinygrad_de.arrays.creation import arange, asarray, full, linspace, ones_like
+from tinygrad_de.arrays.creation import asarray, full, iota, linspace, ones_like
 from tinygrad_de.arrays.elementwise import absolute, ceil, clip, floor, isfinite, isnan, minimum, rint, sqrt, where
-from tinygrad_de.arrays.indexing import segment_sum, take_along_axis
+from tinygrad_de.arrays.indexing import segment_sum
 from tinygrad_de.arrays.joining import concatenate, diff
 from tinygrad_de.arrays.operands import exactly_as_floats, require, together
 from tinygrad_de.arrays.shaping import broadcast_to, squeeze, with_axes, with_shape
 from tinygrad_de.arrays.sorting import argsort, searchsorted
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT64, INT64
-from tinygrad_de.engine.modes import composite
-from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.engine.modes import composite, current_mode
+from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.indexing import GATHER
 from tinygrad_de.ops.reduction import SHORT_LINE, reduced_shape
@@ -47,9 +49,15 @@ def _rows(name: str, x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Sha
 
 def _at_places(rows: Tensor, places: Tensor) -> Tensor:
     """What each row would hold at its `places` if it were in order, with NaN last."""
-    if rows.shape[1] <= SHORT_LINE:
-        return take_along_axis(rows, take_along_axis(argsort(rows), places, 1), 1)
-    return take_along_axis(rows, apply(RANKED, detach(rows), places), 1)
+    count, length = rows.shape
+    if current_mode().plain and rows.device == "cpu" and not rows.requires_grad:  # Then no positions are needed.
+        return wrap(np.sort(rows._value)[np.arange(count)[:, None], places._value])
+    starts = with_shape(iota(count, rows.device), (count, 1)) * length
+    if length <= SHORT_LINE:
+        found = apply(GATHER, with_shape(argsort(rows), (rows.size,)), starts + places)
+    else:
+        found = apply(RANKED, detach(rows), places)
+    return apply(GATHER, with_shape(rows, (rows.size,)), starts + found)
 
 
 def _quantiles(name: str, x: TensorLike, q: TensorLike, axis: Axes, method: str, keepdims: bool) -> Tensor:
@@ -124,10 +132,10 @@ def median(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     """The middle element in sorted order, or the mean of the middle two."""
     rows, shape = _rows("median", as_float(x), axis, keepdims)
     half, odd = divmod(rows.shape[1], 2)
-    places = arange(half if odd else half - 1, half + 1, device=rows.device)
+    places = Tensor([half] if odd else [half - 1, half], device=rows.device)
     found = _at_places(rows, broadcast_to(places, (len(rows), len(places))))
-    middle = found[:, 0] if odd else found[:, 0] / 2 + found[:, 1] / 2
-    return with_shape(where(isnan(rows).any(1), math.nan, middle), shape)
+    middle = found[:, 0] if odd else (found / 2).sum(1)
+    return with_shape(where(isnan(detach(rows).max(1)), math.nan, middle), shape)
 
 
 @composite
