@@ -70,6 +70,26 @@ def test_a_value_that_is_padded_and_also_used_as_it_is_is_stored_once():
     assert plan_of(lambda x, w: [block(x, w)], arrays)[0].arena_sizes["cpu"] < 2.5 * arrays[0].nbytes
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 9), (40, 70, 100)])
+def test_padding_with_a_number_fills_the_frame_directly(shape):
+    def framed(x, number):
+        return td.pad(td.tanh(x), [(0, 0), (1, 2), (3, 0)], constant_values=number * 2)
+
+    arrays = [normal(np.random.default_rng(0), *shape), np.float32(0.25)]
+    assert_matches_numpy(framed, arrays)
+    steps = plan_of(lambda *x: [framed(*x)], arrays)[0].steps
+    assert all(x.op != "where" for step in steps for x in step.kernel.instructions)
+
+
+@pytest.mark.parametrize("rows", [1000, 1002, 1001])
+def test_few_sums_over_many_rows_are_cut_where_threads_cut_the_rows(rows):
+    random = np.random.default_rng(rows)
+    arrays = [normal(random, rows, 30), normal(random, 30, 20, scale=0.2), normal(random, 20)]
+    assert_matches_numpy(lambda x, weight, bias: F.relu(x @ weight + bias), arrays)
+    sizes = plan_of(lambda x: [x.sum(0)], arrays[:1])[0].steps[0].kernel.sizes
+    assert sizes[-1] == {1000: 250, 1002: 501, 1001: 1001}[rows]
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_reductions_of_the_same_array_share_a_pass_unless_one_needs_another(axis):
     def statistics(x):
@@ -162,3 +182,32 @@ def test_normalisation_and_log_softmax_survive_extreme_values(wrap, rows):
     np.testing.assert_allclose(wrap(F.rms_norm)(x, 2)[1].numpy(), [5**-0.5, 3 * 5**-0.5], rtol=1e-6)
     logits = td.Tensor(np.tile(np.float32([20, 0]), (rows, 1)))
     np.testing.assert_allclose(wrap(F.log_softmax)(logits)[1].numpy(), [-2.0611537e-9, -20], rtol=1e-5)
+
+
+NORMS = {
+    "layer": lambda x: F.layer_norm(x, x.shape[1:]),
+    "rms": lambda x: F.rms_norm(x, x.shape[1:], eps=1e-5),
+    "group": lambda x: F.group_norm(x, 2),
+    "batch": lambda x: F.batch_norm(x, None, None, training=True),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_normalisations_in_float32_have_the_derivatives_of_float64_at_any_scale_and_offset(name):
+    def derivatives(x, direction):
+        gradient = td.grad(lambda x: (td.sin(NORMS[name](x)) * direction).sum())
+        return NORMS[name](x), gradient(x), td.grad(lambda x: (gradient(x) * direction * size).sum())(x)
+
+    data, direction = normal(np.random.default_rng(0), 2, 3, 4, 5)
+    for size, offset in ((1, 0), (1e25, 0), (1, 1e5)):
+        x = (data * size + offset).astype(np.float32)
+        expected = derivatives(td.Tensor(x.astype(float)), td.Tensor(direction))
+        for found, wanted in zip(derivatives(td.Tensor(x), td.Tensor(direction)), expected):
+            np.testing.assert_allclose(found.numpy(), wanted.numpy(), atol=2e-5 * np.abs(wanted.numpy()).max())
+
+
+def test_float32_remainders_are_exact_for_short_and_long_quotients():
+    random = np.random.default_rng(0)
+    a, b = normal(random, 2, 5000) * np.float32(10) ** random.integers(-6, 6, (2, 5000)).astype(np.float32)
+    a[:1000] = np.nextafter(b[:1000] * random.integers(1, 1 << 24, 1000).astype(np.float32), np.float32(0))
+    np.testing.assert_array_equal(run_natively(lambda a, b: [a % b], [a, b])[0], a % b)

@@ -38,14 +38,14 @@ def lower_contraction(
     values = [work.stored(x) for x in factors]
     terms = product(values)
     left, right = (x.views[0].strides for x in terms.expression.inputs)
-    user = work.only_user(step)
+    user, lanes = work.only_user(step), work.vector_bytes // step.dtype.itemsize
     folded = user is not None and user.op is movement.OVERLAP_ADD
-    unsuited = _unsuited(factors, labels, dict(zip(names, sizes)), user if folded else None)
+    unsuited = _unsuited(factors, labels, dict(zip(names, sizes)), user if folded else None, lanes)
     choices = rank_vectors(
         sizes,
         rank,
         (left, right),
-        work.vector_bytes // step.dtype.itemsize,
+        lanes,
         lambda side, axes: _repack_size(work, factors[side], own_axes(side, axes)),
         _wanted_axis(work, step, factors, (left, right)),
         frozenset(map(names.index, unsuited)),
@@ -82,7 +82,7 @@ def _wanted_axis(work: Workspace, step: Symbol, factors: Sequence[Symbol], strid
 
 
 def _unsuited(
-    factors: Sequence[Symbol], labels: tuple[Shape, ...], sizes: dict[int, int], folder: Symbol | None
+    factors: Sequence[Symbol], labels: tuple[Shape, ...], sizes: dict[int, int], folder: Symbol | None, lanes: int
 ) -> set[int]:
     """The labels that should not be the vector's. `folder` is the step that adds the result into windows, if any.
 
@@ -100,6 +100,8 @@ def _unsuited(
     weight = next((own for own in labels if sliding[0] not in own), ())
     channels = max((sizes[label] for label in labels[2] if label in weight and label not in sliding), default=0)
     others = {label for label in sizes if label not in weight}
+    if channels % lanes and all(sizes[label] == 1 for label in sliding[len(sliding) // 2 :]):
+        return set()  # Windows of one cell straddle nothing, and these channels would leave lanes empty.
     return {*sliding, *others} if channels >= _MANY_CHANNELS else set(taps)
 
 

@@ -24,7 +24,7 @@ from tinygrad_de.compiler.writing import lower_write
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape, Spec, movement
-from tinygrad_de.ops.elementwise import ADD, WHERE
+from tinygrad_de.ops.elementwise import ADD, CHAIN, WHERE
 from tinygrad_de.programs.program import Program
 
 _ATTEMPTS = 2
@@ -80,6 +80,9 @@ class Lowering(Workspace):
                 return pieces
         for x in step.inputs:
             parts.append((self.value(x) if x.shape == shape else self.repeated(x, shape).broadcast(shape)).expression)
+        if step.op is CHAIN and parts[1].op == "cast" and parts[1].inputs[0].dtype.kind == "b":  # As after a ReLU.
+            parts = [parts[1].inputs[0], parts[0], literal(0, step.dtype)]
+            return Value(shape, Expression("where", step.dtype, parts, step))
         return Value(shape, Expression(step.op.name, step.dtype, parts, step))
 
     def _on_pieces(self, step: Symbol) -> Value | Scattered | None:

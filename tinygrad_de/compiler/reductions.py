@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Expression, Value, View, literal, sliced
+from tinygrad_de.compiler.expressions import Expression, Value, View, extent, literal, sliced
 from tinygrad_de.compiler.fusion import Timeline, new_view
 from tinygrad_de.compiler.layout import split_count
 from tinygrad_de.compiler.plan import REDUCTIONS
@@ -14,6 +14,7 @@ from tinygrad_de.engine.tracing import Symbol
 
 _UNROLLED_TERMS = 9
 _UNROLLED_WEIGHT = 40
+_WORTH_HALVING = 24_000
 _LONGEST_PART = 8192
 
 
@@ -58,6 +59,8 @@ def reduce(
     repeated = [v for v in views if vector is not None and not v.strides[vector]]
     far_apart = any(min((abs(s) for s in v.strides[rank:] if s), default=0) >= 64 for v in repeated)
     count = split_count(terms.shape[outer], math.prod(sizes), math.prod(shape), far_apart and origin.device == "cpu")
+    if count == 1 and origin.device == "cpu" and _spans_threads(terms, rank, outer):
+        count = next((count for count in (4, 2) if terms.shape[outer] % count == 0), 1)
     if count == 1:
         return _reduce_once(timeline, op, terms, rank, order, origin, vector)
     size = terms.shape[outer] // count
@@ -69,7 +72,9 @@ def reduce(
     # A short outermost axis leaves parts so long that rounding errors pile up. Those are cut again.
     reduce_parts = reduce if math.prod(parts.shape[rank + 1 :]) > _LONGEST_PART else _reduce_once
     partial = reduce_parts(timeline, op, parts, rank + 1, partial_order, origin, None if vector is None else vector + 1)
-    total = reduce(timeline, op, partial.arranged((*shape, count), [*range(1, rank + 1), 0]), rank, order, origin)
+    partial = partial.arranged((*shape, count), [*range(1, rank + 1), 0])
+    few = unrolled(op, partial, rank, origin) if count <= 4 else None
+    total = few or reduce(timeline, op, partial, rank, order, origin)
     if terms.shape[outer] == count * size:
         return total
     tail = terms.moved(
@@ -78,6 +83,15 @@ def reduce(
     )
     both = [total.expression, reduce(timeline, op, tail, rank, order, origin, vector).expression]
     return Value(shape, Expression(REDUCTIONS[op], origin.dtype, both, origin))
+
+
+def _spans_threads(terms: Value, rank: int, outer: int) -> bool:
+    """Whether a few results come from many rows. Each thread should then add up the rows that it has in its cache."""
+    views = [view for view in terms.expression.views if view.strides[outer]]
+    elements = sum(min(extent(terms.shape, view.strides), view.buffer.size) for view in views if view.buffer)
+    if elements < max(_WORTH_HALVING, 8 * math.prod(terms.shape[:rank])):
+        return False
+    return all(abs(view.strides[outer]) == max(map(abs, view.strides)) for view in views)
 
 
 def _reduce_once(

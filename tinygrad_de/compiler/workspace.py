@@ -24,6 +24,8 @@ from tinygrad_de.compiler.scattering import Scattered
 from tinygrad_de.compiler.writing import overwritable
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
+from tinygrad_de.ops.contraction import CONTRACT
+from tinygrad_de.ops.elementwise import ADD
 from tinygrad_de.ops.movement import EMBED, WINDOWS
 from tinygrad_de.programs.program import Program
 
@@ -98,15 +100,25 @@ class Workspace(ABC):
             return True
         if len(expression.views) > _MOST_READS and step.size >= LARGE and _large_reads(value) > _MOST_READS:
             return True  # All of those would stay in memory until then.
+        if step.size >= LARGE and self._ends_a_product(step, value):
+            return True
         if len(users) == 1:
             return not step.shape and bool(users[0].shape)
         if not step.shape:
             return True
         operations = [x.op for x in walk([expression]) if x.inputs]
-        if step.size >= LARGE and sum(map(cost_of, operations)) <= _CHEAP and _large_reads(value) <= 1:
+        cheap = sum(map(cost_of, operations)) <= _CHEAP and "load" not in operations
+        if step.size >= LARGE and cheap and _large_reads(value) <= 1:
             return False  # Computing it again costs no more reading, and saves the writing.
         # A mask is cheaper to compute again than to write and read back.
         return not _MASKS.issuperset(operations)
+
+    def _ends_a_product(self, step: Symbol, value: Value) -> bool:
+        """Whether a value, such as a product plus its bias, can be stored in place of that product, and at no cost."""
+        product = next((x for x in step.inputs if x.op is CONTRACT and x.shape == step.shape), None)
+        if product is None or step.op is not ADD or self.only_user(product) is not step or value.expression.weight > 1:
+            return False
+        return len(self.users[step]) > 1 or self.users[step][0].op.family != "elementwise"
 
     def _stored_padded(self, step: Symbol) -> bool:
         """Store a value that is going to be padded straight into its frame, where its other users read it too."""

@@ -169,6 +169,11 @@ class Builder(Scalars):
         x = x.astype(BYTE) if x.dtype.kind == "b" else x
         self.lines.append(f"store {typed(x)}, ptr {pointer}, align {x.dtype.itemsize}")
 
+    def prefetch(self, pointer: str, to_write: bool) -> None:
+        """Ask for a cache line ahead of its use. Any address will do."""
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 {int(to_write)}, i32 3, i32 1)")
+
     def _start(self, label: str) -> None:
         self.lines.append(f"{label}:")
         self.block = label

@@ -18,9 +18,9 @@ import numpy as np
 from tinygrad_de.compiler.cpu.schedule import ANY_PARTS, Schedule
 from tinygrad_de.compiler.cpu.vector_math import VectorMath
 from tinygrad_de.compiler.expressions import dense_strides
-from tinygrad_de.compiler.plan import REDUCTIONS, Given, Instruction, Kernel
+from tinygrad_de.compiler.plan import ALIGNMENT, REDUCTIONS, Given, Instruction, Kernel
 from tinygrad_de.compiler.scalars import Register, identity_of
-from tinygrad_de.engine.dtypes import INT64
+from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64, INT64
 from tinygrad_de.ops import DType, Shape
 
 Point: TypeAlias = dict[int, int]
@@ -44,12 +44,23 @@ def emit(name: str, kernel: Kernel, schedule: Schedule) -> tuple[str, set[str]]:
     return "\n".join([head, "entry:", *code.lines, "ret i64 0", "}"]), code.declarations
 
 
+def _is_exact_product(kernel: Kernel, number: int) -> bool:
+    """Whether it multiplies two float32 numbers in float64, so that fusing it with an addition changes no bit."""
+    x = kernel.instructions[number]
+    if x.op != "multiply" or x.dtype != FLOAT64:
+        return False
+    factors = [kernel.instructions[source] for source in x.inputs]
+    return all(y.op == "cast" and kernel.instructions[y.inputs[0]].dtype == FLOAT32 for y in factors)
+
+
 class _Sum:
     """The arithmetic of the reduction at instruction `number`. `sources` give its term, or the term's two factors."""
 
     def __init__(self, code: VectorMath, kernel: Kernel, number: int) -> None:
         op, dtype, term = kernel.instructions[number][:3]
         self.code, self.number, self.sources = code, number, kernel.factors(number) or term
+        if op == "sum" and _is_exact_product(kernel, term[0]):
+            self.sources = kernel.instructions[term[0]].inputs
         self.identity = code.literal(identity_of(op, dtype), dtype)
         self.combine = functools.partial(code.apply, REDUCTIONS[op], dtype)
 
@@ -265,6 +276,8 @@ class _Emitter:
 
     def _tile(self, corner: Corner, _: list[Register]) -> list[Register]:
         points = self._points(corner, self.schedule.order)
+        if self.schedule.prefetching:
+            self._prefetch(corner, points)
         if self.reductions:
             self._reduce(corner, points)
         if any(x.op == "mix" for x in self.kernel.instructions):
@@ -280,6 +293,16 @@ class _Emitter:
                 else:
                     self._store(x, value, self._addresses(x, shifts, corner, point))
         return []
+
+    def _prefetch(self, corner: Corner, points: list[Point]) -> None:
+        """Fetch what the tile will read and write after its sums, while it adds them up."""
+        vector, factors = self.schedule.vector or 0, self.kernel.factors()
+        for number, x in enumerate(self.kernel.instructions):
+            is_plain = (x.op, len(x.inputs)) in (("load", 0), ("store", 1))
+            if is_plain and number not in factors and self.kernel.strides_of(x)[vector] == 1:
+                lines = [point for point in points if point.get(vector, 0) * x.dtype.itemsize % ALIGNMENT == 0]
+                for pointer in dict.fromkeys(self._addresses(x, [], corner, point)[0][0] for point in lines):
+                    self.code.prefetch(pointer, to_write=x.op == "store")
 
     def _mix(self, corner: Corner, point: Point) -> None:
         load, mix, store = self.kernel.instructions

@@ -137,7 +137,8 @@ class Launcher:
 
     def time_steps(self, arrays: tuple[Any, ...]) -> list[float]:
         """Run once, and give the seconds of each step of the plan. Loops that run side by side count as the first."""
-        steps, arrays, seconds = self._steps, (*arrays, arenas.borrow(self._borrowed)[1]), []
+        key, arena = arenas.borrow(self._borrowed)
+        steps, arrays, seconds = self._steps, (*arrays, arena), []
         for start in self._starts:
             alone = np.append(steps[start : start + steps[start + 2]] if start is not None else steps[:0], 0)
             entry = self._runtime.entry((alone.ctypes.data, *self._header[1:]), self._runtime.threaded, alone)
@@ -145,6 +146,7 @@ class Launcher:
             begun = time.perf_counter()
             entry(arrays)
             seconds.append(time.perf_counter() - begun)
+        arenas.IDLE[key] = arena  # In a new one, each first write to a page would count.
         return seconds
 
     def error(self) -> BaseException:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tinygrad_de.compiler.cpu.tiles import TileAxis, best_tile, clashes
 from tinygrad_de.compiler.expressions import cost_of, extent, remembered
-from tinygrad_de.compiler.plan import Kernel
+from tinygrad_de.compiler.plan import REDUCTIONS, Kernel
 from tinygrad_de.machine.target import Target
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import TRANSCENDENTAL
@@ -15,7 +15,9 @@ from tinygrad_de.ops.elementwise import TRANSCENDENTAL
 ANY_PARTS = 0
 _CYCLES_PER_THREAD = 3000  # Handing work to another core costs about a tenth of this.
 _BYTES_PER_CYCLE = 32
+_BYTES_BETWEEN_CORES = 4
 _LARGEST_PANEL = 256 * 1024
+_WORTH_CODE = 1 << 15
 _CACHED = 96 * 1024
 
 
@@ -27,6 +29,7 @@ class Schedule(NamedTuple):
     summed: The same for the reduced axes.
     split: The axis whose loop is divided into `parts`, one for each thread.
     panel: A load whose part of the tile is first copied to adjacent memory, and the depth of loops where that happens.
+    prefetching: Whether a tile asks for the memory of its results before it computes them.
     """
 
     vector: int | None
@@ -37,18 +40,19 @@ class Schedule(NamedTuple):
     split: int | None = None
     parts: int = 1
     panel: tuple[int, int] | None = None
+    prefetching: bool = False
 
     def step(self, axis: int) -> int:
         return self.tile.get(axis, 1) * (self.lanes if axis == self.vector else 1)
 
 
 def schedule(kernel: Kernel, target: Target, threads: int) -> Schedule:
-    return _divided(kernel, on_one_thread(kernel, target)[0], useful_threads(kernel, target, threads))
+    return _divided(kernel, *on_one_thread(kernel, target), useful_threads(kernel, target, threads))
 
 
-def general_schedule(kernel: Kernel, plan: Schedule) -> Schedule:
+def general_schedule(kernel: Kernel, target: Target) -> Schedule:
     """For code that serves other sizes too, and learns the number of its parts at run time."""
-    return _divided(kernel, plan, 2)._replace(panel=None, parts=ANY_PARTS)
+    return _divided(kernel, *on_one_thread(kernel, target), 2)._replace(panel=None, parts=ANY_PARTS)
 
 
 def useful_threads(kernel: Kernel, target: Target, threads: int) -> int:
@@ -67,6 +71,7 @@ class _Traits:
         itemsize: Of the widest float that is loaded. Values that only pass through float64 take two registers, which
             costs less than halving all the rest.
         arithmetic: The cost of one element, and `per_term` the part of it inside the reduction.
+        totals: The registers that one running total of each reduction takes.
         scattered: For each axis, how many accesses would go lane by lane if it were the vector.
         crossing: For each axis, the one along which the arrays that it strides over are contiguous.
         storable: The axes along which all stores are contiguous.
@@ -80,6 +85,8 @@ class _Traits:
         self.itemsize = max([x.dtype.itemsize for x in [x for x in floats if x.op == "load"] or floats], default=4)
         self.arithmetic = sum(cost_of(x.op) for x, _ in varying)
         self.per_term = sum(cost_of(x.op) for x, axes in varying if max(axes) >= rank)
+        sums = [x for x in kernel.instructions if x.op in REDUCTIONS]
+        self.totals = sum(math.ceil(x.dtype.itemsize / self.itemsize) for x in sums) or 1
         self.is_long_chain = sum(x.op in TRANSCENDENTAL for x in kernel.instructions) in (1, 2)
         self.factors = kernel.factors()
         self.scattered = [0] * len(every_axis)
@@ -153,8 +160,10 @@ def _general(kernel: Kernel, traits: _Traits, lanes: int) -> tuple[Schedule, flo
     vector = min(costs, key=costs.__getitem__)
     order, summed, tile = list(range(rank)), list(range(rank, len(sizes))), {}
     if vector is not None and kernel.reduced:
-        # Several independent sums hide the latency of adding.
-        tile[vector] = max(1, min(4 if arithmetic < 16 else 2 if traits.per_term < 16 else 1, sizes[vector] // lanes))
+        # Several independent sums hide the latency of adding. Each repeats the kernel's code.
+        light = arithmetic < 16 or (traits.per_term < 8 and elements >= _WORTH_CODE)
+        registers = math.ceil(sizes[vector] / lanes) if vector < rank else sizes[vector] // lanes
+        tile[vector] = max(1, min(4 if light else 2 if traits.per_term < 16 else 1, registers, 12 // traits.totals))
         summed.sort(key=vector.__eq__)
     elif vector is not None:
         order.sort(key=vector.__eq__)
@@ -205,7 +214,8 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
     # Vectors fill cache lines in any order. Repeated scalars do so only if they are read as they lie.
     scalars = next((side for side in strides if not side[vector]), (0,) * len(sizes))
     inner = tuple(sorted(range(rank, len(sizes)), key=lambda axis: (axis == vector, -abs(scalars[axis]))))
-    plan = Schedule(vector, lanes, tile, tuple(order), inner)
+    prefetching = vector < rank and math.prod(sizes[:rank]) >= _WORTH_CODE
+    plan = Schedule(vector, lanes, tile, tuple(order), inner, prefetching=prefetching)
 
     reuse = math.prod(math.ceil(sizes[axis] / plan.step(axis)) for axis in order[depth:])
     summed = math.prod(sizes[rank:])
@@ -220,15 +230,29 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
     return plan, cycles
 
 
-def _divided(kernel: Kernel, plan: Schedule, most: int) -> Schedule:
-    """Share out one loop among up to `most` threads. No sum is divided, so results do not depend on their number."""
-    best, best_share = plan, 0.8
+def _divided(kernel: Kernel, plan: Schedule, cycles: float, most: int) -> Schedule:
+    """Share out one loop among up to `most` threads. No sum is divided, so results do not depend on their number.
+
+    Of the loops that divide evenly, it takes the one that moves least between cores.
+    """
+    best, least = plan, math.inf
     for axis in plan.order:
         size, step = kernel.sizes[axis], plan.step(axis)
         parts = min(most, size // step)
         if parts > 1 and axis not in kernel.colliding:
             ends = [size // step * part // parts * step for part in range(parts)] + [size]
             share = max(b - a for a, b in itertools.pairwise(ends)) / size
-            if share < best_share * 0.9:
-                best, best_share = plan._replace(split=axis, parts=parts), share
+            cost = share * cycles + _crossing_bytes(kernel, axis) / _BYTES_BETWEEN_CORES
+            if share < 0.75 and cost < least * 0.99:
+                best, least = plan._replace(split=axis, parts=parts), cost
     return best
+
+
+def _crossing_bytes(kernel: Kernel, split: int) -> float:
+    """What each thread gets from the caches of others, if every array is shared out along its outermost axis."""
+    total = 0.0
+    for dtype, strides in kernel.operands:
+        spans = [abs(stride) * size for stride, size in zip(strides, kernel.sizes)]
+        if spans[split] < max(spans):
+            total += _footprint(kernel.sizes, strides) * dtype.itemsize / (4 if strides[split] else 2)
+    return total

@@ -70,9 +70,9 @@ def calls_for(
             key: Hashable = kernel, target, threads
             code, numbers = None if only_general else find(key), None
             if code is None and general:
-                key, form, plan, numbers = _general_code_for(kernel, target)
+                key, form, numbers = _general_code_for(kernel, target)
                 if (code := find(key)) is None:
-                    missing.setdefault(key, (form, general_schedule(kernel, plan)))
+                    missing.setdefault(key, (form, general_schedule(kernel, target)))
             elif code is None:
                 missing[key] = kernel, schedule(kernel, target, threads)
             choices.append((kernel, code, key, numbers))
@@ -90,11 +90,11 @@ def calls_for(
 
 
 @functools.lru_cache(maxsize=1024)
-def _general_code_for(kernel: Kernel, target: Target) -> tuple[Hashable, Kernel, Schedule, list[int]]:
-    """Its key in the cache of code, its kernel and schedule, and the numbers that make it compute `kernel`."""
+def _general_code_for(kernel: Kernel, target: Target) -> tuple[Hashable, Kernel, list[int]]:
+    """Its key in the cache of code, its kernel, and the numbers that make it compute `kernel`."""
     plan = on_one_thread(kernel, target)[0]
     form, numbers = _generalised(kernel, plan)
-    return (form, target, _what_rounding_depends_on(kernel, plan)), form, plan, numbers
+    return (form, target, _what_rounding_depends_on(kernel, plan)), form, numbers
 
 
 def _what_rounding_depends_on(kernel: Kernel, plan: Schedule) -> Hashable:

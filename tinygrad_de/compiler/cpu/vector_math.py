@@ -18,6 +18,7 @@ _LN2_LOW = -2.1219444005469058e-4
 _HALF_PI_HIGH = round(math.pi / 2 * 2**32) / 2**32  # The same, for up to a million quarter turns in float64.
 _HALF_PI_LOW = (math.pi / 2 - _HALF_PI_HIGH) + math.cos(math.pi / 2)
 _ERF_IS_ONE = 4.0  # In float32.
+_ERF_SQUARINGS, _ERF_DEGREE = 3, 8
 
 
 def _contracted(function: Callable[..., Register]) -> Callable[..., Register]:
@@ -40,13 +41,13 @@ def _arctan_polynomial() -> list[float]:
 
 
 @functools.cache
-def _erf_polynomials() -> tuple[list[float], list[float]]:
-    """erf(x) / x - 1 by x² up to 1, and from there log(erfc(x)) by x - 1, which matters less as erfc shrinks."""
-    nodes = (1 - np.cos(np.linspace(0.01, np.pi, 200))) / 2
-    beyond = nodes * (_ERF_IS_ONE - 1)
-    tail = np.array([math.erfc(1 + x) for x in beyond])
-    near = np.polynomial.polynomial.polyfit(nodes, [math.erf(x) / x - 1 for x in np.sqrt(nodes)], 6)
-    return near.tolist(), np.polynomial.polynomial.polyfit(beyond, np.log(tail), 6, w=tail + 1e-6).tolist()
+def _erf_polynomial() -> list[float]:
+    """k q / x - 1 by x, where (1 + q)^k = 1 / erfc(x) and k is 2 to the `_ERF_SQUARINGS`."""
+    nodes, power = (1 - np.cos(np.linspace(0.01, np.pi, 200))) / 2 * _ERF_IS_ONE, 2**_ERF_SQUARINGS
+    tail = np.array([math.erfc(x) for x in nodes])
+    values = power * np.expm1(-np.log(tail) / power) / nodes - 1
+    effect = nodes * tail ** (1 + 1 / power) / (1 - tail)  # Of an error here on erf's relative error.
+    return list(np.polynomial.polynomial.polyfit(nodes, values, _ERF_DEGREE, w=effect).tolist())
 
 
 class VectorMath(Builder):
@@ -55,14 +56,14 @@ class VectorMath(Builder):
 
     @_contracted
     def erf(self, x: Register) -> Register:
-        """In float32, one polynomial near 0, and 1 - exp of another beyond. It needs no division."""
+        """In float32, e / (e + 1), where e + 1 is a power of a polynomial. Squaring e keeps it accurate near 0."""
         if x.dtype.itemsize > 4:
             return special.erf(self, x)  # type: ignore[no-any-return]
         size = self.minimum(self.fabs(x), _ERF_IS_ONE)
-        near, far = _erf_polynomials()
-        exponent, fraction = self._split_exponential(horner(size - 1, far))
-        scale = self._power_of_two(exponent)
-        return self.where(size < 1, x * horner(x * x, near) + x, self.copysign(1 - (fraction * scale + scale), x))
+        excess = size * horner(size, _erf_polynomial()) + size
+        for remaining in range(_ERF_SQUARINGS, 0, -1):
+            excess = excess * 0.5 ** (remaining + 1) * excess + excess
+        return self.copysign(excess / (excess + 1), x)
 
     def combination(self, weights: Sequence[float], terms: Sequence[Register]) -> Register:
         """The weighted sum, with no work for weights of 0 and no product for those of 1."""
@@ -177,6 +178,15 @@ class VectorMath(Builder):
         angle = self.where(steep, math.pi / 2 - angle, angle)
         angle = self.copysign(self.where(b < 0, math.pi - angle, angle), a)
         return self._or_library("arctan2", ratio == ratio, angle, a, b)
+
+    def fmod(self, a: Register, b: Register) -> Register:
+        if a.dtype != FLOAT32:
+            return self.instruction("fmod", a, b)
+        # While the quotient is short, float64 holds its product with b, and what that leaves of a, exactly.
+        wide_a, wide_b = a.astype(FLOAT64), b.astype(FLOAT64)
+        quotient = self.trunc(wide_a / wide_b)
+        rest = self.copysign((wide_a - quotient * wide_b).astype(FLOAT32), a)
+        return self._or_library("fmod", (self.fabs(quotient) < 2.0**24) & (rest == rest), rest, a, b)
 
     def power(self, a: Register, b: Register) -> Register:
         if a.dtype != FLOAT32:

@@ -22,14 +22,57 @@ from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
 from tinygrad_de.nn.joined import ALONE, joined, unchanged
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.reduction import SUM
+from tinygrad_de.transforms.attaching import attach
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
+_TINY = 1e-60
 
-def _mean_square(x: Tensor, axes: Shape) -> Tensor:
+
+def _mean(x: Tensor, axes: Shape) -> Tensor:
+    return apply(SUM, x, axes=axes, keepdims=True) / math.prod([x.shape[axis] for axis in axes])
+
+
+def _square_gradient(grad: Tensor, x: Tensor, mean_square: Tensor, eps: float) -> Tensor:
+    """That of x in its mean square. Only `grad` needs float64: both factors here are scaled to fit float32."""
+    unit = (1 / sqrt(mean_square.detach() + eps + _TINY)).astype(x.dtype)
+    return x * unit * (grad * (2 * mean_square.size / x.size) / unit).astype(x.dtype)
+
+
+def _mean_square(x: Tensor, axes: Shape, eps: float) -> Tensor:
     """In float64, so that it does not overflow where its root fits."""
-    wide = x.astype(FLOAT64)
-    return apply(SUM, wide * wide, axes=axes, keepdims=True) / math.prod([x.shape[axis] for axis in axes])
+    if x.dtype == FLOAT64 or not x.size:
+        return _mean(x * x, axes).astype(FLOAT64)
+    wide = x.detach().astype(FLOAT64)
+
+    def rule(grads: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        return [_square_gradient(grads[0], inputs[0], outputs[0], eps)]
+
+    return attach("mean_square", [_mean(wide * wide, axes)], [x], rule)[0]
+
+
+def _moments(x: Tensor, axes: Shape, eps: float) -> list[Tensor]:
+    """The mean and the biased variance, in float64."""
+    if x.dtype == FLOAT64 or not x.size:
+        mean = x.mean(axis=axes, keepdims=True)
+        return [mean.astype(FLOAT64), _mean_square(x - mean, axes, eps)]
+    # One pass gives both. Measured from one of the elements, they cancel far fewer bits than float64 has to spare.
+    data = x.detach()
+    first = data[tuple([slice(1) if axis in axes else slice(None) for axis in range(x.ndim)])]
+    origin = apply(SUM, first, axes=axes, keepdims=True)  # As a sum, it is drawn like the other statistics.
+    wide = (data * 0.5 - origin * 0.5).astype(FLOAT64)  # Halves, since a whole difference could overflow.
+    shift = 2 * _mean(wide, axes)
+
+    def of_mean(grads: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        return [(grads[0] * (outputs[0].size / inputs[0].size)).astype(inputs[0].dtype).broadcast_to(inputs[0].shape)]
+
+    def of_variance(grads: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        (grad,), (x, mean) = grads, inputs
+        rounded = mean.astype(x.dtype)  # The mean's share makes up for this rounding.
+        return [_square_gradient(grad, x - rounded, outputs[0], eps), 2 * grad * (rounded - mean)]
+
+    (mean,) = attach("mean", [origin + shift], [x], of_mean)
+    return [mean, *attach("variance", [4 * _mean(wide * wide, axes) - shift * shift], [x, mean], of_variance)]
 
 
 def _standardize(
@@ -37,19 +80,20 @@ def _standardize(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`centred, drift, scale`, such that the result is (centred - drift) scale; then the mean and the biased variance.
 
-    Statistics are taken over `axes`, and then passed through `average`. The drift is 0, and carries the gradient of
-    the mean. Through `centred`, that gradient would take one more pass over the data.
+    Statistics are taken over `axes`, and then passed through `average`. The drift is what rounding takes from the mean,
+    and carries its gradient. Through `centred`, that gradient would take one more pass over the data.
     """
-    mean = average(x.mean(axis=axes, keepdims=True))
-    centred, drift = x - mean.detach(), mean - mean.detach()
-    variance = average(_mean_square(centred, axes)) - drift * drift
-    return centred, drift, (1 / sqrt(variance + eps)).astype(x.dtype), mean.detach(), variance.detach().astype(x.dtype)
+    mean, variance = _moments(x, axes, eps)
+    if average is not unchanged:
+        own, mean = mean, average(mean)
+        variance = average(variance + (own - mean) * (own - mean))
+    rounded, scale = mean.detach().astype(x.dtype), (1 / sqrt(variance + eps)).astype(x.dtype)
+    return x - rounded, (mean - rounded).astype(x.dtype), scale, rounded, variance.detach().astype(x.dtype)
 
 
 def _per_channel(centred: Tensor, drift: Tensor, scale: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     """The result with its weight and bias, in one multiplication and one addition for each element."""
-    scale = scale if weight is None else scale * weight
-    return centred * scale + (-drift * scale if bias is None else bias - drift * scale)
+    return centred * _affine(scale, weight, None) + _affine(-drift * scale, weight, bias)
 
 
 def _aligned(operation: str, shape: Shape, trailing: int, **tensors: Any) -> list[Any]:
@@ -149,7 +193,7 @@ def _layer_norm(x: Tensor, rank: int, weight: Tensor | None, bias: Tensor | None
 
 @native(MANY_OPS)
 def _rms_norm(x: Tensor, rank: int, weight: Tensor | None, eps: float) -> Tensor:
-    scale = 1 / sqrt(_mean_square(x, tuple(range(x.ndim - rank, x.ndim))) + eps)
+    scale = 1 / sqrt(_mean_square(x, tuple(range(x.ndim - rank, x.ndim)), eps) + eps)
     return _affine(x * scale.astype(x.dtype), weight, None)
 
 
