@@ -8,6 +8,7 @@ import tinygrad_de.nn.functional as F
 from tinygrad_de.compiler.cpu import strided
 from tinygrad_de.engine.modes import observing
 from tinygrad_de.native import fused
+from tinygrad_de.native.choice import PATIENCE
 
 SHAPE = (37, 61, 59)
 LAYOUTS = {
@@ -49,6 +50,26 @@ def test_values_and_gradients_are_numpys_in_every_layout(name):
                 wanted = results(FUNCTIONS[name], arrays, layout, seed)
             for a, b in zip(found, wanted, strict=True):
                 np.testing.assert_allclose(a, b, rtol=1e-10, atol=1e-12)
+
+
+MOVES = {
+    "a mask": lambda a, b: td.where(b[0] > 0, a, b[:, :1] * a - b[1]),
+    "flattened": lambda a, b: (a.transpose(1, 2, 0) * 2).reshape(-1, 37) + b[0, 0, 0],
+    "rows": lambda a, b: a.reshape(-1, 59)[np.arange(5000) * 7 % 2257] * b[0, 0],
+    "sums": lambda a, b: td.segment_sum((a * b).reshape(-1, 59), np.arange(2257) % 100, 101),
+    "maxima": lambda a, b: td.segment_max(td.rint(a * b).reshape(-1, 59) + (a * b)[0, 0], np.arange(2257) % 100, 100),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_what_is_compiled_once_it_recurs_gives_the_same_bits_before_and_after(name):
+    *arrays, weights = np.random.default_rng(0).normal(size=(3, *SHAPE)).astype("float32")
+    runs = [results(MOVES[name], arrays, LAYOUTS["plain"], np.tile(weights.ravel(), 3)) for _ in range(PATIENCE + 2)]
+    assert [x.tobytes() for x in runs[0]] == [x.tobytes() for x in runs[-1]]
+    with on_numpy():
+        wanted = results(MOVES[name], arrays, LAYOUTS["plain"], np.tile(weights.ravel(), 3))
+    for a, b in zip(runs[-1], wanted, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-3)
 
 
 def test_a_new_shape_needs_no_plan(monkeypatch):

@@ -73,7 +73,7 @@ def _backward(node: Node, seed: Tensor, retain_graph: bool) -> None:
             node.release()
 
 
-def accumulate(found: Mapping[Node, Tensor]) -> None:
+def accumulate(found: Mapping[Any, Tensor]) -> None:
     """Add to the gradients of some leaves."""
     plain = current_mode().plain
     with SHARED_STATE:

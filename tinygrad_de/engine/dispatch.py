@@ -93,7 +93,7 @@ def recorded(
     node = Node(op, parents, values, output, attributes, mode.scope)
     if not mode.plain:
         node.site = output.site if type(output) is Symbol else user_site()
-    elif op.family in _ONLY_MOVING and values[0].size >= LARGE:
+    elif op.family in _ONLY_MOVING and values[0].size >= LARGE and attributes.get("combine") != "maximum":
         node.drop_values()  # Its rules need only shapes and indices, and a held array cannot be written in place.
         if op.family == "indexing":
             node.values = [*node.values[:-1], values[-1]]

@@ -18,7 +18,7 @@ from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import Constant, Symbol, TraceError
 from tinygrad_de.machine.target import refusal
 from tinygrad_de.native.layouts import dense_layout
-from tinygrad_de.ops import DType, Primitive
+from tinygrad_de.ops import DType, Primitive, Shape
 from tinygrad_de.ops.elementwise import IDENTITY
 from tinygrad_de.ops.movement import BROADCAST, PICK
 from tinygrad_de.ops.reduction import SUM
@@ -30,7 +30,7 @@ from tinygrad_de.programs.trees import Structure, flatten, unflatten
 
 _SHRINKAGE = 16
 """A reduction is kept for the backward pass if it is this many times smaller than its input."""
-_LARGE_SUM = 1 << 17
+_WORTH_A_CALL = 1 << 17
 
 
 def trace_pure(name: str, function: Callable[..., Any], blanks: Sequence[Blank]) -> Captured | None:
@@ -263,8 +263,7 @@ class Pointwise(Fused):
         if not any(seed.strides):  # That of a sum or a mean.
             return np.array(seed.flat[0]), False
         if seed.strides != output.strides and dense_layout(seed) != dense_layout(output):
-            seed, given = np.empty_like(output), seed
-            seed[...] = given
+            seed = _laid_like(seed, output)
         return seed, True
 
     @staticmethod
@@ -300,9 +299,25 @@ class _Backward:
 
     @staticmethod
     def add(a: ndarray, b: ndarray) -> ndarray:
-        if a.size < _LARGE_SUM or a.dtype != b.dtype or not (dense_layout(a) and a.strides == b.strides):
+        if a.size < _WORTH_A_CALL or a.dtype != b.dtype or not (dense_layout(a) and a.strides == b.strides):
             return a + b  # type: ignore[no-any-return]
         return _adder(a.dtype)(a, b)[0]
+
+
+def _laid_like(x: ndarray, model: ndarray) -> ndarray:
+    """The elements of `x` in the order in which those of `model` lie."""
+    arranged = x.transpose(np.argsort(model.strides, kind="stable")[::-1])
+    if x.size < _WORTH_A_CALL:
+        return arranged.copy()
+    return _copier(arranged.shape, x.dtype, arranged.strides)(arranged)[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _copier(shape: Shape, dtype: DType, strides: Shape) -> Run:
+    """Into C order. Nothing reads the two examples, which stand only for their layouts."""
+    program = trace_call("copy", lambda x: x, [Blank(shape, dtype, "cpu")]).program
+    example = np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, strides)
+    return compile_strided(program, [example], {0: np.empty(shape, dtype)}, {})
 
 
 @functools.cache

@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy import ndarray
 
-from tinygrad_de.engine.dispatch import apply, recorded, suited
+from tinygrad_de.engine.dispatch import apply, promote, recorded, suited
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
+from tinygrad_de.engine.sweep import ON_TENSORS, Namespace, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.native.choice import native
 from tinygrad_de.native.layouts import lie_alike
-from tinygrad_de.ops import Primitive
-from tinygrad_de.ops.elementwise import TRANSCENDENTAL
+from tinygrad_de.ops import Primitive, Shape
+from tinygrad_de.ops import elementwise as ops
 from tinygrad_de.ops.indexing import GATHER, SCATTER
+from tinygrad_de.ops.movement import RESHAPE
 
 ONE_PASS = 1 << 17
 """From this many elements on, a second core repays the call of native code for one cheap pass."""
-_ONE_FUNCTION = 1 << 14  # The same for an exponential and its kin.
 _MANY_ROWS = 1 << 16  # In elements. NumPy would take as long to scatter them as it takes to plan.
+
+# IEEE arithmetic defines these to the last bit.
+_EXACT = frozenset({ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.WHERE, ops.LESS, ops.LESS_EQUAL, ops.EQUAL})
+_SLOW_IN_NUMPY = frozenset({ops.RELU, ops.MAXIMUM, ops.MINIMUM, ops.WHERE, ops.REMAINDER, ops.FLOOR_DIVIDE})
+
+_pointwise, _recurring, apply_planned = native(pointwise=True)(apply), native(exact=True)(apply), native()(apply)
 
 
 def native_size(op: Primitive) -> int:
     """The number of elements from which an elementwise primitive is native."""
-    return _ONE_FUNCTION if op.name in TRANSCENDENTAL else ONE_PASS
+    if op.name in ops.TRANSCENDENTAL:
+        return ONE_PASS // 8
+    return ONE_PASS // 4 if op in _SLOW_IN_NUMPY else ONE_PASS
 
 
 def apply_pointwise(op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor:
     """`apply`, for an elementwise primitive."""
-    if current_mode().plain and max([x._value.size for x in inputs]) >= native_size(op) and lie_alike(inputs):
+    if not current_mode().plain or max([x._value.size for x in inputs]) < native_size(op):
+        return apply(op, *inputs, **attributes)
+    if lie_alike(inputs):
         return _pointwise(op, *inputs, **attributes)
-    return apply(op, *inputs, **attributes)
+    return _by(_recurring, op, *inputs) if op in _EXACT else apply(op, *inputs, **attributes)
 
 
 def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
@@ -41,33 +53,61 @@ def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
     return apply_pointwise(op, *suited(op, operands))
 
 
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`apply(RESHAPE, ...)`, which transposes if the elements lie in another order."""
+    value = x._value
+    if type(value) is ndarray and value.size >= ONE_PASS // 4 and not value.flags.c_contiguous and current_mode().plain:
+        try:
+            value.reshape(shape, copy=False)
+        except ValueError:
+            return _by(_recurring, RESHAPE, x, shape=shape)
+    return apply(RESHAPE, x, shape=shape)
+
+
 def gather(x: Tensor, index: Tensor) -> Tensor:
-    """`apply(GATHER, ...)`. NumPy's own is quick enough, but its gradient is a scatter."""
-    result = apply(GATHER, x, index)
-    node, rows = result._node, result._value
-    # The gradient of a small part is best added in place.
-    if node is not None and type(rows) is ndarray and rows.size >= max(_MANY_ROWS, x.size // 4):
-        node.shortcut = _GatherBackward
-    return result
+    """`apply(GATHER, ...)`. The gradient of a small part is best added in place, by NumPy."""
+    count = index._value.size * math.prod(x.shape[1:])
+    if count >= _MANY_ROWS and count * 4 >= math.prod(x.shape) and current_mode().plain:
+        return _by(_recurring, GATHER, x, index)
+    return apply(GATHER, x, index)
 
 
 def scatter(values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
     """`apply(SCATTER, ...)`."""
-    mode, attributes = current_mode(), {"size": size, "combine": combine}
-    if not mode.plain or values.size < _MANY_ROWS:
-        return apply(SCATTER, values, index, **attributes)
-    output = apply_planned(SCATTER, wrap(values._value), index, **attributes)._value
-    return recorded(SCATTER, [values._node, index._node], [values._value, index._value], output, attributes, mode)
+    if current_mode().plain and values._value.size >= _MANY_ROWS:
+        return _by(apply_planned, SCATTER, values, index, size=size, combine=combine)
+    return apply(SCATTER, values, index, size=size, combine=combine)
 
 
-class _GatherBackward:
+def _by(natively: Callable[..., Tensor], op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor:
+    """Only the values come from `natively`. The gradients come from the primitive's own rules."""
+    values = [x._value for x in inputs]
+    output = natively(op, *map(wrap, values), **attributes)._value
+    result = recorded(op, [x._node for x in inputs], values, output, attributes, current_mode())
+    if result._node is not None and op in _NATIVE_RULES and type(output) is ndarray:
+        result._node.shortcut = _Rules
+    return result
+
+
+_NATIVE_RULES: dict[Primitive, Callable[..., Tensor]] = {
+    GATHER: gather,
+    SCATTER: scatter,
+    ops.WHERE: lambda condition, a, b: apply_pointwise(ops.WHERE, condition, *promote(a, b)),
+}
+_NATIVELY = Namespace(lambda op: _NATIVE_RULES.get(op) or getattr(ON_TENSORS, op.name))
+
+
+class _Rules:
+    """The `shortcut` of a node whose rules use the primitives above."""
+
     add = operator.add
 
     @staticmethod
     def gradients(node: Node, grad: ndarray, needed: Sequence[bool]) -> list[ndarray | None]:
-        if not needed[0]:
-            return [None, None]
-        return [scatter(wrap(grad), wrap(node.values[1]), node.values[0].shape[0], "add")._value, None]
-
-
-_pointwise, apply_planned = native(pointwise=True)(apply), native()(apply)
+        tensors = list(map(wrap, (grad, node.output, *node.values)))
+        pieces: list[ndarray | None] = [None] * len(needed)
+        for position, (rule, x) in enumerate(zip(node.op.rules, node.values)):
+            if rule is not None and needed[position]:
+                piece = rule(_NATIVELY, *tensors, **node.attributes)
+                pieces[position] = unbroadcast(ON_TENSORS, piece, x.shape)._value
+        return pieces

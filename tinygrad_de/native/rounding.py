@@ -59,5 +59,6 @@ def by_rows(function: Callable[..., Tensor], size: int, x: Tensor, row: Shape, *
     padded = rounded(count, x, size)
     if padded == count or not x._value.flags.c_contiguous:
         return function(x, *others)
-    rows = resized(apply(RESHAPE, x, shape=(count, *row)), 0, padded)
-    return apply(RESHAPE, resized(function(rows, *others), 0, count), shape=x.shape)
+    if x.ndim == len(row) + 1:
+        return resized(function(resized(x, 0, padded), *others), 0, count)
+    return apply(RESHAPE, by_rows(function, size, apply(RESHAPE, x, shape=(count, *row)), row, *others), shape=x.shape)
