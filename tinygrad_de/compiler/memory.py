@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from typing import Any
 
 import numpy as np
 
@@ -16,5 +17,5 @@ np.empty(31 << 20, np.uint8)
 
 def aligned_empty(shape: Shape, dtype: DType, strides: Shape | None = None) -> np.ndarray:
     """An array that starts on a cache line, so that no vector load straddles two. Its strides must leave no gaps."""
-    memory = Block(math.prod(shape) * dtype.itemsize + ALIGNMENT, BYTE)
+    memory: Any = Block(math.prod(shape) * dtype.itemsize + ALIGNMENT, BYTE)
     return np.ndarray(shape, dtype, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % ALIGNMENT, strides)

@@ -55,7 +55,7 @@ def _sum(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
     if xp is not np:
         return x.sum(axes, x.dtype, None, keepdims)
     if x.size <= LONG or not axes:
-        return np.add.reduce(x, axes, x.dtype, None, keepdims)
+        return np.add.reduce(x, axes, x.dtype, None, keepdims)  # type: ignore[call-overload]
     count = math.prod([x.shape[axis] for axis in axes])
     adjacent = x.flags.forc if len(axes) == x.ndim else x.flags.c_contiguous and axes[0] + len(axes) == x.ndim
     if count > (_PAIRWISE if adjacent else LONG) and x.dtype.kind == "f":

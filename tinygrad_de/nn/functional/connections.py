@@ -13,6 +13,7 @@ A transposed layer runs the same links the other way: the contraction, then the 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -215,9 +216,17 @@ def _connect(
     return y + (bias if bias.shape == plan.bias_shape else apply(RESHAPE, bias, shape=plan.bias_shape))
 
 
-@native(WINDOWED)
 def _convolve(x: Any, weight: Any, bias: Any, name: str, rank: int, *settings: Any) -> Tensor:
     return _connect(name, rank, "all", (x, weight, bias), *settings)
+
+
+_convolve_if_large, _convolve_natively = native(WINDOWED)(_convolve), native()(_convolve)
+
+
+def _has_many_windows(x: Any, weight: Any) -> bool:
+    """NumPy would copy each element once for every tap."""
+    both = isinstance(x, Tensor) and isinstance(weight, Tensor)
+    return both and x._value.size * math.prod(weight._value.shape[2:]) >= 4 * WINDOWED
 
 
 def _convolution(rank: int) -> Callable[..., Tensor]:
@@ -244,11 +253,13 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         """
         options, sides = (stride, padding, dilation, None), round_sides(x, rank, WINDOWED)
         if sides is None or padding_mode != "zeros" or type(padding_value) is not int or padding_value:
-            return _convolve(x, weight, bias, name, rank, options, groups, padding_mode, padding_value)
+            run = _convolve_natively if _has_many_windows(x, weight) else _convolve_if_large
+            return run(x, weight, bias, name, rank, options, groups, padding_mode, padding_value)
         x, weight = floats(x, weight)
         found = _plan(name, rank, "all", x.shape, weight.shape, None, groups, *options).geometry
         options = (stride, found.widths, dilation, None)
-        return with_sides(_convolve(with_sides(x, sides), weight, bias, name, rank, options, groups), found.positions)
+        y = _convolve_natively(with_sides(x, sides), weight, bias, name, rank, options, groups)
+        return with_sides(y, found.positions)
 
     return named(name, conv)
 
