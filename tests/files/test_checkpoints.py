@@ -81,6 +81,7 @@ def test_a_step_that_is_already_compiled_sees_a_loaded_checkpoint(path):
     assert train(4) == expected
 
 
+@pytest.mark.filterwarnings("ignore:load. this file from an earlier release")
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_file_of_each_format_version_still_loads(version):
     run = make_run()
@@ -121,6 +122,19 @@ def test_optimizer_state_follows_its_parameters_name(path, kind, together):
     outside.assign(td.load(path, model, optimizer if together else None)["outside"])
     if not together:
         td.load(path, optimizer=optimizer)
+    np.testing.assert_allclose(resume(), train(), rtol=1e-12)
+
+
+def test_an_optimizer_saved_alone_recognises_its_parameters_by_their_values(path):
+    model, optimizer, outside, train = pair_run("abc", optim.Adam)
+    train()
+    td.save(path, optimizer=optimizer)
+    other, optimizer, other_outside, resume = pair_run("cba", optim.Adam)
+    with pytest.raises(td.CheckpointError, match="Load the weights first"):
+        td.load(path, optimizer=optimizer)
+    other.load_state_dict(model.state_dict())
+    other_outside.assign(outside)
+    td.load(path, optimizer=optimizer)
     np.testing.assert_allclose(resume(), train(), rtol=1e-12)
 
 

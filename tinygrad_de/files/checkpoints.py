@@ -59,6 +59,8 @@ def save(
     if isinstance(model, Module) and isinstance(optimizer, Optimizer):
         states["parameters"] = naming.names_in(model, optimizer)
         states["optimizer"] = naming.by_name(states["optimizer"], states["parameters"])
+    if isinstance(optimizer, Optimizer):
+        states["digests"] = naming.digests_of(optimizer, states.get("parameters"))
     _write(path, states | {"extra": extra or {}, "random": random.STATE.numpy()}, dtype)
 
 
@@ -69,7 +71,8 @@ def amend(path: FilePath, model: Stateful, extra: Mapping[str, Any]) -> None:
 
 def _write(path: FilePath, states: Mapping[str, Any], dtype: Any = None) -> None:
     arrays = {key: _stored_weight(key, host_array(value), dtype) for key, value in states.get("model", {}).items()}
-    header = {"model": "model" in states, "random": states["random"].tolist(), "parameters": states.get("parameters")}
+    header = {"model": "model" in states, "random": states["random"].tolist()}
+    header |= {name: states.get(name) for name in ("parameters", "digests")}
     for name in _ENCODED:
         if name in states:
             header[name] = encode(states[name], f"{OWN}/{name}", arrays)
@@ -87,6 +90,7 @@ def load(
     """Restore what is given from a checkpoint, or a model from any safetensors `state_dict`. Returns the `extra`.
 
     With the model, the optimizer's state goes to the parameter of the same name, in whatever order they come.
+    Without it, load the weights first: parameters are then recognised by their values.
     The random state is restored with them, unless `random_state` is False. `load(path)` alone changes nothing.
 
     Raises:
@@ -103,8 +107,8 @@ def load(
     try:
         for name, part in parts.items():
             changed.append(name)
-            if name == "optimizer" and states["parameters"] is not None:
-                states[name] = naming.by_position(states[name], states["parameters"], part, model, states["model"])
+            if name == "optimizer":
+                states[name] = naming.by_position(states, part, model)
             part.load_state_dict(states[name])
     except BaseException as error:
         for name in changed:
@@ -163,7 +167,7 @@ def _read(path: FilePath) -> dict[str, Any]:
             states["model"] = {key: _widened(x) for key, x in arrays.items() if not key.startswith(f"{OWN}/")}
         if "random" in header:
             states["random"] = np.array(header["random"], random.STATE.dtype).reshape(random.STATE.shape)
-        return states | {"parameters": header.get("parameters")}
+        return states | {name: header.get(name) for name in ("parameters", "digests")}
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
