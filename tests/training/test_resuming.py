@@ -49,6 +49,17 @@ class Augmented:
         return X[row] + np.random.rand(3), self.labels[row]
 
 
+class Long(Augmented):
+    def __init__(self, changed=None):
+        self.changed = changed
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, row):
+        return X[row % 8] + np.random.rand(3) + (row == self.changed), Y[row % 8]
+
+
 def shuffled_batches():
     return ((X[rows], Y[rows]) for rows in np.random.permutation(8).reshape(2, 4))
 
@@ -60,6 +71,9 @@ def shuffled_batches():
         ({}, {"validation": (X, Y)}, "other validation data: array 1"),
         ({"data": Augmented()}, {"data": Augmented(1 - Y)}, "other training data: array 1"),
         ({"data": [(X, Y)], "batch_size": None}, {"data": [(-X, Y)]}, "other training data"),
+        ({"data": Long(), "batch_size": 64}, {"data": Long(101)}, "other training data: array 0"),
+        ({"data": [(X, Y)] * 3, "batch_size": None}, {"data": [(X, Y)] * 2 + [(X, 1 - Y)]}, "other training data"),
+        ({"layer": lambda x: x.clip(-50, 50)}, {"layer": lambda x: x.clip(-50, 60)}, "other constants"),
         ({}, {"layer": nn.Tanh()}, "another forward"),
         ({"data": Augmented()}, {"layer": nn.Dropout(0.2)}, "another forward"),
         ({}, {"loss": nn.CrossEntropyLoss(label_smoothing=0.3)}, "another loss"),
@@ -94,6 +108,40 @@ def test_a_longer_run_goes_on_from_the_last_weights_bit_for_bit(path, options):
     run(path, 2, **options)
     resumed = run(path, 4, seed=5, **options)
     assert (resumed[0], values(resumed[1])) == (history, values(model))
+
+
+def test_what_cannot_be_compared_does_not_resume_silently(path):
+    class OwnNoise(Augmented):
+        def __getitem__(self, row):
+            return X[row] + np.random.default_rng().random(3), Y[row]
+
+    run(path, 1, data=OwnNoise(), layer=nn.Identity())
+    with pytest.warns(UserWarning, match="cannot be compared"):
+        run(path, 2, data=OwnNoise(), layer=nn.Identity())
+    path.unlink()
+    run(path, 1, layer=nn.Identity())
+    with pytest.warns(UserWarning, match="other operations"):
+        run(path, 2, layer=lambda x: x.clip(-50, 50))
+    path.unlink()
+    run(path, 1, data=shuffled_batches(), batch_size=None)
+    with pytest.raises(td.CheckpointError, match="a generator cannot be compared"):
+        run(path, 1, data=shuffled_batches(), batch_size=None)
+
+
+def test_parameters_outside_the_model_resume_too(path):
+    def train(path, epochs):
+        td.manual_seed(0)
+        model, scale, shift = nn.Linear(3, 2), nn.Parameter(1.0), nn.Parameter(0.5)
+        optimizer = optim.Adam([*model.parameters(), scale, shift], lr=0.1)
+
+        def loss(output, y):
+            return F.cross_entropy(output * scale, y) + shift**2
+
+        td.fit(model, (X, Y), loss, optimizer, epochs=epochs, checkpoint=path, resume=True, progress=False)
+        return values(model), scale.item(), shift.item()
+
+    train(path, 1)
+    assert train(path, 3) == train(path.with_name("whole"), 3)
 
 
 def test_the_file_holds_the_weights_that_fit_returned(path):

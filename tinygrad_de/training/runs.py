@@ -104,6 +104,11 @@ class Run:
     def _names(self) -> dict[int, str]:
         return {id(tensor): name for name, tensor in self.task.model.state_dict(keep_vars=True).items()}
 
+    def _outside_the_model(self) -> list[Tensor]:
+        """What the optimizer trains besides the model, such as a loss's own parameters."""
+        names = self._names()
+        return [x for x in self.optimizer.parameters() if id(x) not in names]
+
     def save(self) -> None:
         if self.checkpoint is None:
             return
@@ -115,6 +120,7 @@ class Run:
             "curves": self.history.curves,
             "best epoch": self.history.best_epoch,
             "best weights": {names[id(x)]: best for x, best in zip(self.weights, self.best) if id(x) in names},
+            "other weights": self._outside_the_model(),
             "average": self.average and self.average.state_dict(),
             "order": (loader.seed, loader.epoch),
             "generators": None if loader.in_memory else foreign_random_state(),  # A dataset may draw from them.
@@ -152,12 +158,19 @@ class Run:
         if not isinstance(saved, dict) or "settings" not in saved:
             raise files.CheckpointError(f"fit: {self.checkpoint} was not written by fit. Read it with td.load")
         weights = saved.get("last weights") or files.read_weights(self.checkpoint)
-        if difference := self.experiment.difference(self.described, saved, weights):
-            raise files.CheckpointError(
-                f"fit: {self.checkpoint} is from a run with {difference}. Resume with the same, or start a new file "
-                "and take only the weights with td.load(path, model=model)"
-            )
-        files.load(self.checkpoint, model, self.optimizer, self.schedule)
+        try:
+            for weight, array in zip(self._outside_the_model(), saved.get("other weights", ())):
+                if weight.shape == array.shape:  # Otherwise loading the optimizer says what does not fit.
+                    weight.assign(array)
+            if difference := self.experiment.difference(self.described, saved, weights):
+                raise files.CheckpointError(
+                    f"fit: {self.checkpoint} is from a run with {difference}. Resume with the same, or start a new "
+                    "file and take only the weights with td.load(path, model=model)"
+                )
+            files.load(self.checkpoint, model, self.optimizer, self.schedule)
+        except BaseException:
+            self.latest.restore()
+            raise
         model.load_state_dict(weights)
         if self.average is not None and saved.get("average"):
             self.average.load_state_dict(saved["average"])
