@@ -164,7 +164,7 @@ def stop_reporting(frame: FrameType | None, *, callers_too: bool = False) -> Non
 
 
 @contextlib.contextmanager
-def tracing_frames(function: Callable[..., Any]) -> Iterator[None]:
+def tracing_frames(function: Callable[..., Any] | None) -> Iterator[None]:
     """Make `function` this thread's trace function for a block."""
     previous, frame = sys.gettrace(), sys._getframe()
     sys.settrace(function)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -79,10 +80,10 @@ def starting_weights_are_those_of_rank_0():
 
 def each_rank_computes_only_its_own_rows():
     parallel, seen = DataParallel(network()), []
-    parallel.module.register_forward_pre_hook(lambda module, args: seen.append(args[0].numpy()))
+    parallel.module.register_forward_pre_hook(lambda module, args: seen.append(args[0]))
     parallel(X[:7])
     (own,) = seen
-    shares = of_all_ranks(own)
+    shares = of_all_ranks(own.numpy())
     assert [len(share) for share in shares] == [4, 3]
     np.testing.assert_array_equal(np.concatenate(shares), X[:7])
 
@@ -152,11 +153,12 @@ class Experts(nn.Module):
         return {"scores": y, "positive": y > 0, "nothing": None}
 
 
-def ranks_may_use_different_parameters():
+def what_cannot_be_proved_is_computed_whole():
     parallel, single = pair(Experts().to("float64"))
-    x = np.abs(X[:2]) * [[-1], [1]]
+    x = np.abs(X[:4]) * [[-1], [-1], [1], [1]]
     scales = [td.Tensor(np.ones(3), requires_grad=True) for _ in range(2)]
-    found = parallel(x, scale=scales[0])
+    with pytest.warns(UserWarning, match="every rank computes the whole batch"):
+        found = parallel(x, scale=scales[0])
     expected = td.concatenate([single(row[None], scales[1])["scores"] for row in x])
     np.testing.assert_array_equal(found["positive"].numpy(), expected.numpy() > 0, strict=True)
     found["scores"].sum().backward()
@@ -167,10 +169,10 @@ def ranks_may_use_different_parameters():
 
 
 def dropout_masks_differ_between_ranks_and_calls():
-    parallel, ones = DataParallel(nn.Dropout()), np.ones((2, 64))
+    parallel, ones = DataParallel(nn.Dropout()), np.ones((4, 64))
     td.manual_seed(1)
     eager = [parallel(ones).tolist() for _ in range(2)]
-    assert len({tuple(row) for masks in eager for row in masks}) == 4
+    assert len({tuple(row) for masks in eager for row in masks}) == 8
     assert len(set(of_all_ranks(td.random.STATE.item()))) == 1
     td.manual_seed(1)
     compiled = td.jit(parallel)
@@ -235,6 +237,11 @@ UNSPLITTABLE = [
     (lambda self, y: (self.mean.assign(self.mean + len(y)), self.drop(y))[1], "sets 'mean'"),
     (lambda self, y: (self.mean.assign(td.randn(3)), y)[1], "sets 'mean'"),
     (lambda self, y: (setattr(self, "penalty", (y * y).mean()), y)[1], "sets 'penalty'"),
+    (lambda self, y: td.where(y.max() > 1e6, 0, y), "other rows"),
+    (lambda self, y: y.T.reshape(y.shape), "other rows"),
+    (lambda self, y: td.sort(y, axis=0), "other rows"),
+    (lambda self, y: (y @ y.T) @ y, "other rows"),
+    (lambda self, y: td.scan(lambda total, row: (total + row, total), self.mean, y)[1], "other rows"),
     (lambda self, y: y * OUTSIDE, "neither its parameter"),
 ]
 
@@ -243,11 +250,40 @@ def what_cannot_be_split_is_refused_and_changes_nothing():
     for function, message in UNSPLITTABLE:
         parallel, single = pair(Custom(function))
         state = td.random.STATE.item()
-        for model, x in ((parallel, X), (parallel, np.zeros((2, 4))), (td.jit(parallel), X)):
+        for model, x in ((parallel, X), (parallel, np.zeros((3, 4))), (td.jit(parallel), X)):
             with pytest.raises(ValueError, match=message):
                 model(x)
         assert_same_state(parallel, single)
         assert td.random.STATE.item() == state
+
+
+def mixing_that_starts_later_is_seen_then():
+    settings = {"centred": False}
+    parallel = DataParallel(Custom(lambda self, y: y - y.mean(axis=0) if settings["centred"] or len(y) > 16 else y))
+    parallel(X[:8])
+    with pytest.warns(UserWarning, match="other steps"):
+        assert_close(parallel(X).mean(axis=0), td.zeros(3, "float64"))
+    settings["centred"] = True
+    with pytest.raises(ValueError, match="other rows"):
+        parallel(X[:8])
+    settings["centred"] = False
+    parallel.module.inner.register_forward_hook(lambda module, args, y: y / abs(y).max())
+    with pytest.raises(ValueError, match="other rows"):
+        parallel(X[:8])
+
+
+def indexing_within_rows_is_split():
+    for function in [
+        lambda self, y: y[np.arange(len(y)), y.argmax(axis=1)],
+        lambda self, y: td.sort(y.T, axis=0).T + td.zeros(y.shape),
+        lambda self, y: F.cross_entropy(y, y.argmin(axis=1), reduction="none"),
+        lambda self, y: y.T.reshape(-1).tanh().reshape(3, -1).T[:, [2, 0]],
+    ]:
+        parallel, single = pair(Custom(function))
+        assert_close(parallel(X), single(X))
+    parallel, single = pair(Custom(lambda self, y: y[y[:, 0].astype("int64") * 0]))
+    with pytest.warns(UserWarning, match="which rows meet in gather"):
+        assert_close(parallel(X), single(X))
 
 
 class Reader(nn.Module):
@@ -294,12 +330,14 @@ CHECKS = [
     transforms_work_inside_the_module,
     a_gpu_exchanges_through_host_memory,
     derivatives_by_the_input_hold_to_second_order,
-    ranks_may_use_different_parameters,
+    what_cannot_be_proved_is_computed_whole,
     dropout_masks_differ_between_ranks_and_calls,
     fit_equals_one_process,
     fit_resumes_bit_for_bit_with_dropout,
     mistakes_are_explained_on_every_rank,
     what_cannot_be_split_is_refused_and_changes_nothing,
+    mixing_that_starts_later_is_seen_then,
+    indexing_within_rows_is_split,
     state_and_random_numbers_that_do_not_come_from_the_rows_pass,
     a_rank_can_start_workers,
 ]
@@ -321,6 +359,7 @@ if __name__ == "__main__":
         fail(sys.argv[1])
         sys.exit()
     td.set_num_threads(1)
+    warnings.filterwarnings("error", "DataParallel")
     for check in CHECKS:
         td.manual_seed(0)
         check()

@@ -310,8 +310,9 @@ def test_decisions_that_are_the_same_at_every_size_export(path):
 
 
 def test_a_rare_random_branch_is_refused(path):
+    generator = np.random.default_rng(0)
     with pytest.raises(td.TraceError, match="random"):
-        td.export_onnx(lambda x: x * 2 if np.random.rand() < 1e-9 else x, td.ones(2), path=path)
+        td.export_onnx(lambda x: x * 2 if generator.random() < 1e-9 else x, td.ones(2), path=path)
 
 
 def test_a_fixed_batch_exports_what_a_free_one_cannot(path):

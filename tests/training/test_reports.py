@@ -26,24 +26,20 @@ def macro_recall(output, target):
     return ((truth & (output.argmax(axis=1)[:, None] == td.arange(3))).sum(axis=0) / truth.sum(axis=0)).mean()
 
 
-POOLED_ON_LABELS = {
+ON_LABELS = {
     "weights": nn.CrossEntropyLoss(WEIGHT, label_smoothing=0.1).to("float64"),
     "bits": lambda output, y: F.nll_loss(F.log_softmax(output), y, WEIGHT) / math.log(2),
     "sum": lambda output, y: 0.5 * F.cross_entropy(output, y, reduction="sum"),
     "accuracy": accuracy,
-}
-POOLED_ON_NUMBERS = {
-    "masked": masked_error,
-    "root": lambda output, y: td.sqrt(F.mse_loss(output, y)),
-    "worst": lambda output, y: abs(output - y).max(),
-    "plain": nn.L1Loss(),
-}
-ON_LABELS = POOLED_ON_LABELS | {
     "perplexity": lambda output, y: td.exp(F.cross_entropy(output, y)),
     "two terms": lambda output, y: F.cross_entropy(output, y) + (output**2).mean(),
     "macro": macro_recall,
 }
-ON_NUMBERS = POOLED_ON_NUMBERS | {
+ON_NUMBERS = {
+    "masked": masked_error,
+    "root": lambda output, y: td.sqrt(F.mse_loss(output, y)),
+    "worst": lambda output, y: abs(output - y).max(),
+    "plain": nn.L1Loss(),
     "r2": lambda output, y: 1 - ((output - y) ** 2).sum() / ((y - y.mean(axis=0)) ** 2).sum(),
     "pairs": lambda output, y: ((output[:, 0, None] > output[:, 0]) == (y[:, 0, None] > y[:, 0])).mean(),
 }
@@ -68,11 +64,13 @@ def test_no_reported_number_depends_on_the_batch_size(y, loss, metrics, batch_si
 
 
 @pytest.mark.parametrize(
-    ("y", "loss", "metrics"), [(LABELS, F.cross_entropy, POOLED_ON_LABELS), (NOISE, F.mse_loss, POOLED_ON_NUMBERS)]
+    ("y", "loss", "metrics"), [(LABELS, F.cross_entropy, ON_LABELS), (NOISE, F.mse_loss, ON_NUMBERS)]
 )
-@pytest.mark.parametrize("batch_size", [2, 10])
-def test_data_too_large_to_keep_is_pooled_from_parts(y, loss, metrics, batch_size, monkeypatch):
-    monkeypatch.setattr(tally, "MOST_KEPT", 30)
+@pytest.mark.parametrize("batch_size", [2, 11])
+def test_data_too_large_to_keep_gives_the_same_numbers(y, loss, metrics, batch_size, monkeypatch):
+    monkeypatch.setattr(tally, "MOST_KEPT", 60)
+    if y is LABELS:  # These all work from totals.
+        monkeypatch.setattr(tally, "_MOST_HELD", 0)
     assert evaluate(nn.Identity(), (X.astype("float32"), y), loss, metrics, batch_size=batch_size) == on_all(
         td.Tensor(X), y, loss, metrics
     )
@@ -109,6 +107,37 @@ def test_batches_of_different_lengths_count_by_their_labelled_tokens():
     found = evaluate(nn.Identity(), batches, lambda output, y: F.cross_entropy(output, y, ignore_index=0), [accuracy])
     metrics = {"accuracy": functools.partial(accuracy, ignore_index=0)}
     assert found == on_all(td.Tensor(logits), labels, nn.CrossEntropyLoss(ignore_index=0), metrics)
+
+
+def test_batches_of_different_lengths_give_any_function_of_totals_and_refuse_the_rest():
+    batches = [tuple(GENERATOR.normal(size=(2, rows, n))) for rows, n in ((2, 1), (3, 5), (1, 2))]
+    output, y = (np.concatenate([x.ravel() for x in arrays]) for arrays in zip(*batches))
+    metrics = {
+        "ratio": lambda output, y: td.log(((output - y) ** 2).mean() / (y**2).mean()),
+        "span": lambda output, y: output.max() - output.min(),
+    }
+    assert evaluate(nn.Identity(), batches, F.mse_loss, metrics) == on_all(td.Tensor(output), y, F.mse_loss, metrics)
+    by_row = {"by row": lambda output, y: np.median(output.numpy(), axis=1).mean()}
+    expected = np.mean([np.median(row) for x, _ in batches for row in x])
+    assert evaluate(nn.Identity(), batches, F.mse_loss, by_row)["by row"] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="metric median needs all outputs at once"):
+        evaluate(nn.Identity(), batches, F.mse_loss, {"median": lambda output, y: np.median(output.numpy())})
+
+
+def test_a_metric_whose_value_depends_on_earlier_calls_is_refused():
+    total, seen = td.zeros(()), []
+
+    def running(output, y):
+        total.assign(total + output.sum())
+        return total
+
+    def growing(output, y):
+        seen.append(output.sum().item())
+        return len(seen)
+
+    for metric, message in [(running, "changes a tensor"), (growing, "gives another value")]:
+        with pytest.raises(ValueError, match=message):
+            evaluate(nn.Identity(), (X, NOISE), F.mse_loss, [metric], batch_size=5)
 
 
 @pytest.mark.parametrize("batch_size", [3, 4])

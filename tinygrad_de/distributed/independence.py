@@ -1,179 +1,193 @@
-"""Finding out, on a few sample rows, whether a module gives the same results when its batch is split."""
+"""Proving, from its traces, that a module gives the same results when its batch is split."""
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
+import functools
+import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_de.arrays import random
-from tinygrad_de.arrays.creation import ones_like
-from tinygrad_de.engine.graph import next_order
-from tinygrad_de.engine.modes import current_mode, no_grad, observing
-from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.cpython import tracing_frames
+from tinygrad_de.engine.dispatch import apply
+from tinygrad_de.engine.tensor import Tensor, as_tensor
+from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.nn.joined import JOINED
 from tinygrad_de.nn.module import Module
-from tinygrad_de.nn.restoring import restoring
 from tinygrad_de.ops import Primitive
+from tinygrad_de.ops.primitive import like_first
+from tinygrad_de.programs.capture import Blank, Captured, capture, dependents, passes_gradients
+from tinygrad_de.programs.merging import OtherSteps, Step, merge_captured
+from tinygrad_de.programs.rows import RowFollower, Rows, Unproven, axes_of_rows
+from tinygrad_de.programs.sizes import for_any_size
 from tinygrad_de.programs.trees import flatten, unflatten
+from tinygrad_de.watching.places import Contents, Place
+from tinygrad_de.watching.values import same
 
-_ROWS = 4
-_SAME_STEPS, _OTHER_ROWS, _OTHER_SIZE = 4, 64, 4096
-"""By how many roundings two runs may differ. Other rows can change inner shapes, and other sizes the order of sums."""
-_PASSED: weakref.WeakKeyDictionary[Module, set[Hashable]] = weakref.WeakKeyDictionary()
-"""For each module, the kinds of call that need no second trial."""
+_JOIN = Primitive("join", "join", NotImplemented, like_first)
+"""Batch normalisation mixes rows, but joins its statistics itself. This marks where."""
+_MOST_VERDICTS = 256
 
 
 class NotSplittable(ValueError):
     """A module would not give one process's results."""
 
 
-def check_splittable(module: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Raise unless the rows of `module(*args, **kwargs)` can be computed apart. Every rank reaches the same verdict."""
-    leaves, structure = flatten((args, kwargs))
-    switches = [value for layer in module.modules() for value in (layer.training, *vars(layer).values())]
-    kind = (len(leaves), *kwargs, *[value for value in (*switches, *leaves) if type(value) is bool])
-    passed = _PASSED.setdefault(module, set())
-    if kind in passed:
-        return
-    split, trace = len(flatten(args)[0]), current_mode().trace
+class _Verdict(NamedTuple):
+    """It holds while the `places` in Python's state that the module read are unchanged."""
 
-    def attempt(lowest: int | None) -> bool:
-        noise = np.random.default_rng(0)
-        samples = [_sample(x, place < split, lowest, noise) for place, x in enumerate(leaves)]
-        trial = _Trial(module, structure, samples, split)
-        # Hooks that record must not see the samples, so hooks run only if the module does not pass without them.
-        with contextlib.suppress(Exception), restoring(module.modules()):
-            for layer in module.modules():
-                layer._hooks = ()
-            return trial.run(noise)
-        return trial.run(noise)
-
-    # A new context leaves any trace, and the state of any gradient, behind.
-    if contextvars.Context().run(attempt, None) if trace is None else _without_data(attempt, trace.purpose):
-        passed.add(kind)
+    proven: bool
+    places: list[Place]
 
 
-def _without_data(attempt: Callable[[int], bool], purpose: str) -> bool:
-    for lowest in (0, 1):  # Ids and masks may be 0, but lengths start from 1.
-        try:
-            return contextvars.Context().run(attempt, lowest)
-        except NotSplittable:
-            raise
-        except (ValueError, IndexError, RuntimeError) as error:
-            failure = error
-    raise ValueError(
-        f"DataParallel: inside {purpose} it tries the module on made-up rows, to see that they can be split, and the "
-        "module failed on them. First call the wrapper once outside, on a real batch and in the same mode"
-    ) from failure
+_VERDICTS: weakref.WeakKeyDictionary[Module, dict[Hashable, _Verdict]] = weakref.WeakKeyDictionary()
 
 
-def _sample(x: Any, batched: bool, lowest: int | None, noise: np.random.Generator) -> Any:
-    """An argument with `_ROWS` rows if it is `batched`. Given `lowest`, it is made up, with integers from there."""
-    if not isinstance(x, Tensor | np.ndarray):
-        return x
-    shape = (_ROWS, *x.shape[1:]) if batched else x.shape
-    if lowest is not None and isinstance(x, Tensor):
-        data = noise.standard_normal(shape) if x.dtype.kind == "f" else noise.integers(lowest, lowest + 2, shape)
-    else:
-        rows = x[np.linspace(0, len(x) - 1, _ROWS).astype(int)] if batched else x
-        data = rows.numpy() if isinstance(rows, Tensor) else rows
-        if batched and x.dtype.kind == "f":  # Equal rows would hide any mixing. This keeps values inside 0..1.
-            data = data * noise.uniform(0.5, 0.9, shape) + noise.uniform(0, 0.1, shape)
-    return Tensor(np.asarray(data, x.dtype), device=x.device)
+def _mark(mean: Tensor) -> Tensor:
+    return apply(_JOIN, mean)
 
 
-class _Outcome(NamedTuple):
-    outputs: list[Any]
-    state: dict[str, Any]
-    drew: bool
+_WHOLE = _mark, 1.0
 
 
-class _Trial:
-    """Calls of the module on some of the sample rows, each from the same state."""
+def is_splittable(module: Module, args: Sequence[Any], kwargs: dict[str, Any], counts: Sequence[int]) -> bool:
+    """Whether the rows of `module(*args, **kwargs)` are proved to come out the same in parts. All ranks find the same.
 
-    def __init__(self, module: Module, structure: Any, samples: list[Any], split: int) -> None:
-        self.module, self.structure, self.samples = module, structure, samples
-        self.batched = [place for place in range(split) if isinstance(samples[place], Tensor)]
+    Args:
+        counts: The rows of the whole batch, and then each other number of rows that a rank takes.
 
-    def run(self, noise: np.random.Generator) -> bool:
-        """Raise `NotSplittable`, or return whether the rows differed enough to have shown it."""
-        with restoring(self.module.modules()), no_grad():
-            for parameter in self.module.parameters():
-                if parameter.size and not parameter.any():  # A gate that starts at 0 would hide what lies behind it.
-                    fan_in = parameter.size / len(parameter) if parameter.ndim else 1
-                    parameter.assign(noise.standard_normal(parameter.shape) / fan_in**0.5)
-            random.manual_seed(0)
-            pair = self._call([0, 3])
-            self._compare(pair, self._call([0, 2]), slice(0, 1), slice(0, 1))
-            self._compare(pair, self._call([1, 3]), slice(1, 2), slice(1, 2))
-            random.manual_seed(1)
-            moved = self._call([2, 1, 0, 3])
-            if pair.drew:  # Other places get other random numbers, so only evaluation mode can compare the outputs.
-                self._compare(pair, moved, slice(0), slice(0))
-                self.module.eval()
-                pair, moved = self._call([0, 3]), self._call([2, 1, 0, 3])
-            if not pair.drew:
-                self._compare(pair, moved, slice(0, 2), slice(2, 4))
-        self._check_trained_tensors()
-        return any((self.samples[place][0] != self.samples[place][1:]).any() for place in self.batched)
+    Raises:
+        NotSplittable: The rows are seen to depend on each other.
+    """
+    call = _Call(module, args, kwargs)
+    with tracing_frames(None):  # The proof is no part of any function that is being traced.
+        return contextvars.Context().run(_cached_proof, call, counts)
 
-    def _forward(self, rows: list[int]) -> list[Any]:
-        leaves = [x[rows] if place in self.batched else x for place, x in enumerate(self.samples)]
-        args, kwargs = unflatten(self.structure, leaves)
-        JOINED.set((ones_like, _ROWS / len(rows)))  # Batch normalisation mixes rows, but joins its statistics itself.
-        outputs: list[Any] = flatten(self.module(*args, **kwargs))[0]
-        for y in outputs:
-            check_rows(y, len(rows))
-        return outputs
 
-    def _call(self, rows: list[int]) -> _Outcome:
-        with restoring(self.module.modules()):
-            before = random.STATE.item()
-            outputs = [y.numpy() if isinstance(y, Tensor) else y for y in self._forward(rows)]
-            tensors = [*self.module.named_parameters(), *self.module.named_buffers()]
-            state: dict[str, Any] = {name: tensor.copy() for name, tensor in tensors}
-            for path, layer in self.module.named_modules():
-                numbers = {name: x for name, x in vars(layer).items() if isinstance(x, float | np.number | np.ndarray)}
-                state |= {f"{path}.{name}".lstrip("."): np.array(x) for name, x in numbers.items()}
-            return _Outcome(outputs, state, random.STATE.item() != before)
+def _cached_proof(call: _Call, counts: Sequence[int]) -> bool:
+    verdicts = _VERDICTS.setdefault(call.module, {})
+    JOINED.set(_WHOLE)
+    if (verdict := verdicts.get(call.kind)) and all(map(_is_unchanged, verdict.places)):
+        return verdict.proven
+    places, doubt = [], ""
+    try:
+        with for_any_size():
+            traces = [call.trace(count, counts[0]) for count in counts]
+        places = [place for place in traces[0].watcher.places.values() if place.read]  # type: ignore[union-attr]
+        _prove(call, traces, counts[0])
+    except TraceError as error:
+        doubt = str(error)
+    except OtherSteps:
+        doubt = "It takes other steps for other numbers of rows."
+    except Unproven as error:
+        doubt = f"It is not known which rows meet in {_named(error.args[0])}."
+    if doubt:
+        warnings.warn(
+            "DataParallel: every rank computes the whole batch, because the module's rows could not be proved "
+            f"independent. {doubt}",
+            stacklevel=2,
+        )
+    if len(verdicts) >= _MOST_VERDICTS:
+        del verdicts[next(iter(verdicts))]
+    verdicts[call.kind] = _Verdict(not doubt, places)
+    return not doubt
 
-    def _compare(self, first: _Outcome, second: _Outcome, rows: slice, same_rows: slice) -> None:
-        for name in first.state | second.state:
-            if not _close(first.state.get(name), second.state.get(name), _SAME_STEPS):
-                raise NotSplittable(
-                    f"DataParallel: the module sets {name!r} from its rows or from random numbers, so each rank would "
-                    "keep another value. Return what it needs for each row, and update it outside the wrapper"
-                )
-        roundings = _OTHER_ROWS if rows == same_rows else _OTHER_SIZE
-        for a, b in zip(first.outputs, second.outputs):
-            by_row = isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.ndim > 0
-            if not (_close(a[rows], b[same_rows], roundings) if by_row else _close(a, b, roundings)):
-                raise NotSplittable(
-                    "DataParallel: a row's output depends on the other rows, on their number or on a generator other "
-                    "than td's, so the ranks would not give one process's result. Move that step outside the wrapper. "
-                    "Recurrent and attention layers need batch_first=True"
-                )
 
-    def _check_trained_tensors(self) -> None:
-        """The gradient of a tensor that the wrapper does not know would not be summed over the ranks."""
-        known, start = {x._node for x in (*self.module.parameters(), *self.module.buffers())}, next_order()
+def _is_unchanged(place: Place) -> bool:
+    return not place.has_changed() if type(place) is Contents else same(place.now(), place.value)
 
-        def watch(op: Primitive, inputs: Sequence[Tensor], attributes: dict[str, Any], proceed: Any) -> Any:
-            for x in inputs if current_mode().recording else ():
-                if x._node is not None and x.requires_grad and x._node.order < start and x._node not in known:
-                    raise NotSplittable(
-                        f"DataParallel: the module uses a tensor of shape {x.shape} that requires a gradient, but is "
-                        "neither its parameter nor an argument. Make it one of those"
-                    )
-            return proceed(*inputs)
 
-        with restoring(self.module.modules()), observing(watch):
-            self._forward([0, 3])
+class _Call:
+    """A call of a module, to trace with any number of rows."""
+
+    def __init__(self, module: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.module, split = module, len(flatten(args)[0])
+        self.leaves, self.structure = flatten((args, kwargs))
+        arrays = {i: x for i, x in enumerate(self.leaves) if isinstance(x, Tensor) or i < split}
+        arrays = {i: as_tensor(x) for i, x in arrays.items() if isinstance(x, Tensor | np.ndarray)}
+        self.blanks = {i: Blank(x.shape, x.dtype, x.device) for i, x in arrays.items()}
+        self.batched = [place < split for place in self.blanks]
+        self.leaves = [None if place in arrays else x for place, x in enumerate(self.leaves)]
+        self.kind: Any = (self.structure, module.training, *self.blanks.values(), *map(_as_key, self.leaves))
+        self.state: list[str] = []
+
+    def trace(self, count: int, whole: int) -> Captured:
+        """Its results are the module's, and then the tensors and numbers that the module keeps."""
+        structure, places = self.structure, list(self.blanks)
+
+        def run(module: Module, leaves: list[Any], *tensors: Tensor) -> tuple[Any, ...]:
+            given = dict(zip(places, tensors))
+            args, kwargs = unflatten(structure, [given.get(place, leaf) for place, leaf in enumerate(leaves)])
+            outputs = flatten(module(*args, **kwargs))[0]
+            for y in outputs:
+                check_rows(y, count)
+            layers = module.named_modules()
+            own = {f"{path}.{name}".lstrip("."): x for path, layer in layers for name, x in vars(layer).items()}
+            state = dict([*module.named_parameters(), *module.named_buffers()])
+            state |= {name: x for name, x in own.items() if isinstance(x, Tensor)}
+            self.state, numbers = list(state), [x for x in own.values() if isinstance(x, int | float)]
+            return outputs, list(state.values()), repr(numbers)
+
+        JOINED.set(_WHOLE if count == whole else (_mark, whole / count))
+        blanks = [
+            x._replace(shape=(count, *x.shape[1:])) if batched else x
+            for x, batched in zip(self.blanks.values(), self.batched)
+        ]
+        # The watcher follows what a partial holds, but not the closures of this package's functions.
+        captured = capture("DataParallel", functools.partial(run, self.module, self.leaves), blanks)
+        captured.watcher.restore()  # type: ignore[union-attr]
+        return captured
+
+
+def _as_key(argument: Any) -> Hashable:
+    if isinstance(argument, np.ndarray):
+        return argument.shape, argument.dtype, hash(argument.tobytes())
+    return argument if isinstance(argument, Hashable) else id(argument)
+
+
+def _prove(call: _Call, traces: Sequence[Captured], count: int) -> None:
+    arguments, first = len(call.blanks), traces[0]
+    merged = merge_captured(traces, arguments)
+    of = RowFollower(count).follow(merged, [Rows(1 if batched else None) for batched in call.batched])
+    returned = len(first.tracked) - len(call.state)
+    for y in merged.outputs[:returned]:
+        if culprit := of(y).mixed or of(y).placed:
+            raise NotSplittable(
+                f"DataParallel: through {_named(culprit)}, a row's output depends on the other rows or on their "
+                "number, so the ranks would not give one process's result. Move that step outside the wrapper. "
+                "Recurrent and attention layers need batch_first=True"
+            )
+    names = [*map(repr, call.state), *[cell is not random.STATE and "a tensor from outside" for cell in first.written]]
+    kept = zip(names, merged.outputs[returned:])
+    changed = [name for name, y in kept if name and (axes_of_rows(y) or of(y).mixed or of(y).placed or of(y).random)]
+    if any(repr(x.layout.leaves) != repr(first.layout.leaves) for x in traces):
+        changed.append("a number")
+    if changed:
+        raise NotSplittable(
+            f"DataParallel: the module sets {changed[0]} from its rows or from random numbers, so each rank would "
+            "keep another value. Return what it needs for each row, and update it outside the wrapper"
+        )
+    _check_trained_tensors(call.module, first, arguments, returned)
+
+
+def _check_trained_tensors(module: Module, captured: Captured, arguments: int, returned: int) -> None:
+    """The gradient of a tensor that the wrapper does not know would not be summed over the ranks."""
+    known, program = set(map(id, [*module.parameters(), *module.buffers()])), captured.program
+    for symbol, cell in zip(program.inputs[arguments:], captured.cells):
+        is_foreign = isinstance(cell, Tensor) and cell.requires_grad and id(cell) not in known
+        if is_foreign and not dependents(program, [symbol], passes_gradients).isdisjoint(program.outputs[:returned]):
+            raise NotSplittable(
+                f"DataParallel: the module uses a tensor of shape {cell.shape} that requires a gradient, but is "
+                "neither its parameter nor an argument. Make it one of those"
+            )
+
+
+def _named(step: Step) -> str:
+    return f"{'a number' if step.op == 'constant' else step.symbol.op.name} at {step.symbol.site}"
 
 
 def check_rows(output: Any, rows: int) -> None:
@@ -182,14 +196,3 @@ def check_rows(output: Any, rows: int) -> None:
             f"DataParallel: for {rows} rows the module returned shape {output.shape}. Each output needs the batch on "
             "its first axis: return a loss for each row, and reduce it outside"
         )
-
-
-def _close(a: Any, b: Any, roundings: int) -> bool:
-    """Equal up to so many roundings of the largest value. Objects other than numbers and arrays pass."""
-    a, b = (x.numpy() if isinstance(x, Tensor) else np.asarray(x) for x in (a, b))
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    if a.dtype.kind != "f":
-        return a.dtype.kind == "O" or np.array_equal(a, b)
-    scale = np.abs(a[np.isfinite(a)]).max(initial=0)
-    return np.array_equal(a, b) or np.allclose(a, b, 0, roundings * np.finfo(a.dtype).eps * scale, equal_nan=True)

@@ -11,7 +11,7 @@ from tinygrad_de.arrays import random
 from tinygrad_de.arrays.padding import pad
 from tinygrad_de.distributed import world
 from tinygrad_de.distributed.collectives import localized, summed
-from tinygrad_de.distributed.independence import check_rows, check_splittable
+from tinygrad_de.distributed.independence import check_rows, is_splittable
 from tinygrad_de.engine.tensor import Tensor, as_tensor
 from tinygrad_de.nn.joined import JOINED
 from tinygrad_de.nn.module import Module
@@ -28,7 +28,8 @@ class DataParallel(Module):
 
     Positional arrays are split along their first axis, and the outputs are joined along theirs. Keyword arguments go
     to every rank whole. `state_dict` has the module's own keys. A module that mixes its rows, or keeps anything
-    computed from them, is refused with a ValueError: the first call tries it on a few rows.
+    computed from them, is refused with a ValueError. One whose rows cannot be proved independent from its trace is
+    computed whole on every rank, with a warning.
 
     Attributes:
         module: The wrapped module. Call it to compute on one rank alone.
@@ -63,12 +64,13 @@ class DataParallel(Module):
                 "batch size on their first axis. Pass what should not be split as a keyword argument"
             )
         rows = len(next(iter(batch.values())))
-        if world.is_alone() or not rows:
+        # Code often treats a lone row otherwise, so no rank works on fewer than two.
+        counts = {max(count, 2) for count in (rows // world.size(), -(-rows // world.size()))}
+        if world.is_alone() or rows <= 2 or not is_splittable(self.module, args, kwargs, [rows, *sorted(counts)]):
             return self.module(*args, **kwargs)
-        check_splittable(self.module, args, kwargs)
         start, stop = (-(-rows * rank // world.size()) for rank in (self.rank, self.rank + 1))
-        # A rank with no row of its own works on the last, to take part in the exchanges. Its result is dropped.
-        taken = slice(start, stop) if stop > start else slice(rows - 1, rows)
+        # A rank with one row takes it twice. One with none takes the last, to join in the exchanges, and drops it.
+        taken = slice(start, stop) if stop - start > 1 else [min(start, rows - 1)] * 2
         first_and_last = [x.detach()[:: max(rows - 1, 1)] for x in batch.values()]
 
         shared = [*self.module.parameters(), *self.module.buffers(), *batch.values(), *flatten(kwargs)[0]]
@@ -78,7 +80,7 @@ class DataParallel(Module):
 
         own = {place: y for place, y in enumerate(outputs) if isinstance(y, Tensor)}
         for y in own.values():
-            check_rows(y, taken.stop - taken.start)
+            check_rows(y, max(stop - start, 2))
         placed = [pad(y[: stop - start], [(start, rows - stop), *[(0, 0)] * (y.ndim - 1)]) for y in own.values()]
         joined = dict(zip(own, summed(placed, "join outputs", rows=first_and_last)))
         return unflatten(structure, [joined.get(place, y) for place, y in enumerate(outputs)])
@@ -97,7 +99,7 @@ class _Join:
 @contextmanager
 def _joined_statistics(own: int, rows: int) -> Iterator[None]:
     """Let batch normalisation find the whole batch's means from those of this rank's `own` rows."""
-    token = JOINED.set((_Join(own / rows), rows / max(own, 1)))
+    token = JOINED.set((_Join(own / rows), rows / max(own, 2)))
     try:
         yield
     finally:

@@ -122,7 +122,7 @@ class Experiment:
     def _traced(self) -> dict[str, Any] | None:
         """A digest of the operations in a step's forward pass, and the numbers in them."""
         task, model = self.task, self.task.model
-        model = model.module if hasattr(model, "barrier") else model  # Data-parallel ranks have traces of their own.
+        model = vars(model)["module"] if hasattr(model, "barrier") else model  # Each rank has a trace of its own.
 
         def run(model: Module, measures: list[Loss], penalty: Any, *tensors: Tensor) -> list[Any]:
             *inputs, target = unflatten(structure, tensors)

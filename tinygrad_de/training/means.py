@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -47,14 +48,24 @@ def map_tensors(function: Callable[..., Tensor], *trees: Any) -> Any:
 def traced(measure: Loss, pair: Any, rows: int | None = None) -> Captured | None:
     """The function as a program of the tensors in `(output, target)`, with another count of `rows` if that is given."""
 
-    def call(*arguments: Tensor) -> Tensor:
+    def call(measure: Loss, *arguments: Tensor) -> Tensor:
         waiting = iter(arguments)
         return as_tensor(measure(*map_tensors(lambda _: next(waiting), pair)))
 
     blanks = [Blank((rows, *x.shape[1:]) if rows and x.ndim else x.shape, x.dtype, x.device) for x in tensors_in(pair)]
     with suppress(*UNFIT):
-        return capture("fit", call, blanks)
+        # The watcher follows what a partial holds, but not the closures of this package's functions.
+        captured = capture("fit", functools.partial(call, measure), blanks)
+        if not captured.undo_python_state():
+            return captured
     return None
+
+
+def keeps_state(captured: Captured) -> bool:
+    """Whether the result depends on a tensor that the function changes, such as the random state."""
+    written, program = set(map(id, captured.written)), captured.program
+    sources = [x for x, cell in zip(reversed(program.inputs), reversed(captured.cells)) if id(cell) in written]
+    return program.outputs[0] in dependents(program, sources)
 
 
 def compares_pairs(program: Program) -> bool:

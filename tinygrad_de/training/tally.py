@@ -5,9 +5,11 @@ make it depend on the batch size. There are three ways around that, each for wha
 
 1. If each function is a sum over examples divided by another, the step adds up both.
 2. Outputs and targets are kept, and each function is called again on their join.
-3. The values of parts are pooled, each weighted by the function's own divisor. This is for outputs that are too many
-   to keep or do not join, and for a function that is not one of the examples alone: it reads what `forward` left on
-   the model, changes state, or compares the examples of a batch in pairs.
+3. If they are too many to keep, or do not join, the function's own totals are combined: see `pooling.py`. Outputs are
+   kept after all for a function that has none.
+
+A function that is not one of the examples alone has only its values on the batches: it reads what `forward` left on the
+model, draws random numbers, or is a loss on the pairs in a batch. They are weighted by the function's own divisor.
 """
 
 from __future__ import annotations
@@ -22,14 +24,27 @@ import numpy as np
 from tinygrad_de.arrays.joining import concatenate, stack
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.modes import no_grad
+from tinygrad_de.engine.shared import RANDOM_STATE
 from tinygrad_de.engine.tensor import Tensor, as_tensor, wrap
 from tinygrad_de.programs.trees import flatten
-from tinygrad_de.training.means import PRIME, UNFIT, as_ratio, compares_pairs, divisors, map_tensors, tensors_in, traced
+from tinygrad_de.training.means import (
+    PRIME,
+    UNFIT,
+    as_ratio,
+    compares_pairs,
+    divisors,
+    keeps_state,
+    map_tensors,
+    tensors_in,
+    traced,
+)
+from tinygrad_de.training.pooling import Totals, totals_of
 from tinygrad_de.training.tasks import Loss, Measured, rows_in
 
 MOST_KEPT = 2**24
 """From this many numbers of outputs and targets on, a pass is taken in parts."""
-_MOST_PAIRED = 4096  # The most rows on which a metric may compare all pairs.
+_MOST_HELD = 2**28  # The most that are kept for a function that needs them all at once.
+_MOST_PAIRED = 2**14  # The most rows on which a metric may compare all pairs.
 
 
 class Record(NamedTuple):
@@ -73,7 +88,7 @@ class Tally:
     def begin(self) -> None:
         self.totals.assign(wrap(np.zeros(self.totals.shape)))
         for tally in self.tallies:
-            tally.pieces = []
+            tally.begin()
 
     def add(self, records: Sequence[Record], *, last: bool = False) -> None:
         alone = last and not self.tallies[0].pieces and not any(self.totals.tolist())
@@ -84,13 +99,15 @@ class Tally:
 
     def results(self) -> dict[str, float]:
         totals = self.totals.tolist()
-        return {tally.name: tally.result(*ratio) for tally, *ratio in zip(self.tallies, totals[::2], totals[1::2])}
+        with no_grad():
+            return {x.name: x.result(*ratio) for x, *ratio in zip(self.tallies, totals[::2], totals[1::2])}
 
 
 class _Part:
     """Records, with runs of one shape merged into `stacks`. `whole` is all rows as one batch, if they join."""
 
     def __init__(self, records: Sequence[Record]) -> None:
+        self.records = records
         self.numbers = concatenate([record.numbers for record in records]).numpy()
         self.rows = self.numbers[:, -1]
         self.stacks: list[Any] = []
@@ -106,7 +123,7 @@ class _Part:
 
     def _joined(self, *stacks: Tensor) -> Tensor:
         if stacks[0].ndim > 1:
-            return concatenate([x.reshape((x.shape[0] * x.shape[1], *x.shape[2:])) for x in stacks])
+            return concatenate(list(map(_unstacked, stacks)))
         values = concatenate(stacks)  # One number for each batch, such as an extra cost that the model returns.
         return (values * Tensor(self.rows / self.rows.sum(), device=values.device)).sum().astype(values.dtype)
 
@@ -121,12 +138,23 @@ class _MeasureTally:
 
     def __init__(self, name: str, measure: Loss) -> None:
         self.name, self.measure = name, measure
-        self.pieces: list[tuple[np.ndarray, np.ndarray]] = []
         self.most_rows: float | None = None
         self.pooling = "mean"
+        self.begin()
+
+    def begin(self) -> None:
+        self.pieces: list[tuple[np.ndarray, np.ndarray]] = []
+        self.totals: Totals | None = None
+        self.has_totals = True
+        self.held: list[Record] = []
+        self.held_size = self.rows = 0.0
+        self.needs_all = self.is_mean_of_rows = False
 
     def add(self, part: _Part, values: np.ndarray, *, alone: bool) -> None:
-        whole = self._on_whole(part, values[0])
+        self.rows += part.rows.sum()
+        whole = self._on_whole(part, values[0]) if alone else None
+        if whole is None and part.first is not None and not (alone and len(values) == 1):
+            self._prepare_to_combine(part, values)
         if whole is not None:
             values = np.array([whole])
         if part.first is None or (alone and len(values) == 1):
@@ -136,6 +164,61 @@ class _MeasureTally:
             if not any(earlier.any() for earlier, _ in self.pieces):  # Zeros show nothing of how values combine.
                 self.pooling = self._pooling(part)
         self.pieces.append((values, weights if whole is None else weights.sum(keepdims=True)))
+
+    def _prepare_to_combine(self, part: _Part, values: np.ndarray) -> None:
+        """Take a part's totals or, if the function has none, hold on to the part."""
+        if not self.pieces:
+            self.needs_all = self._is_of_examples(part, values[0])
+        if not self.needs_all:
+            return
+        for pairs in part.stacks:
+            found = totals_of(self.measure, map_tensors(_unstacked, pairs)) if self.has_totals else None
+            self.totals = self.totals.joined(found) if self.totals and found else found
+            self.has_totals = self.totals is not None
+        if not self.has_totals:
+            self.is_mean_of_rows = self.is_mean_of_rows or self._averages_rows(part)
+            self.held_size += sum(x.size for x in tensors_in(part.stacks))
+            self.held = [*self.held, *part.records] if self.held_size <= _MOST_HELD else []
+
+    def _is_of_examples(self, part: _Part, first_value: float) -> bool:
+        """Whether the function gives the first batch's value again, and is no loss on pairs."""
+        probe = traced(self.measure, part.first, PRIME)
+        if probe is not None and keeps_state(probe):
+            if self.name != "loss" and any(cell is not RANDOM_STATE for cell in probe.written):
+                raise self._refusal("changes a tensor that its value depends on")
+            return False
+        if probe is not None and (probe.written or (self.name == "loss" and compares_pairs(probe.program))):
+            return False
+        once = self._value(part.first)
+        if self.name != "loss" and probe is None and not _close(once, self._value(part.first)):
+            raise self._refusal("gives another value when it is called again on the same batch")
+        return _close(once, first_value)
+
+    def _averages_rows(self, part: _Part) -> bool:
+        """Whether the value on each of some batches is the mean of those on its rows, as an edit distance's is."""
+        tried = 0
+        for pair in itertools.islice(_batches(part.stacks), 4):
+            count = rows_in(pair[1])
+            if count > 1:
+                rows = [map_tensors(lambda x: x[row : row + 1] if x.ndim else x, pair) for row in range(count)]  # noqa: B023
+                tried += 1
+                if not _close(self._value(pair), float(np.mean(list(map(self._value, rows))))):
+                    return False
+        return bool(tried) or not (part.rows > 1).any()
+
+    def _exact(self) -> float | None:
+        """The value on all rows, from the totals or from the parts that were held."""
+        if self.totals is not None:
+            return self.totals.value()
+        if self.held and (part := _Part(self.held)).rows.sum() == self.rows:
+            return self._on_whole(part, self._value(part.first))
+        return None
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"fit, evaluate: the metric {self.name} {reason}, so it has no value for the whole pass. Write it as a "
+            "function of sums or extremes over the examples, or compute it in a callback"
+        )
 
     def _value(self, pair: Any) -> float:
         try:
@@ -191,6 +274,11 @@ class _MeasureTally:
         mean = total / divisor if divisor else total
         if not self.pieces:
             return mean
+        if self.needs_all and not divisor:
+            if (exact := self._exact()) is not None:
+                return exact
+            if self.name != "loss" and not self.is_mean_of_rows and self.pooling != "sum":
+                raise self._refusal("needs all outputs at once, which are too many or differ in shape")
         pieces = [*self.pieces, (np.array([mean]), np.array([divisor]))] if divisor else self.pieces
         values, weights = map(np.concatenate, zip(*pieces))
         if len(values) == 1:
@@ -209,6 +297,11 @@ class _MeasureTally:
 
 def _close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=2e-5, abs_tol=1e-7) or (math.isnan(a) and math.isnan(b))
+
+
+def _unstacked(x: Tensor) -> Tensor:
+    """Batches as one. One number for each batch gives no rows, and stays a number."""
+    return x.reshape((x.shape[0] * x.shape[1], *x.shape[2:])) if x.ndim > 1 else x[0]
 
 
 def _doubled(pair: Any) -> Any:

@@ -13,6 +13,7 @@ from tinygrad_de.ops.movement import TRANSPOSE
 from tinygrad_de.programs.capture import blank, capture, capture_rule, on_one_device, run_on_arrays
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import replay, vjp_program
+from tinygrad_de.programs.sizes import is_for_any_size
 from tinygrad_de.transforms.batching import RULES, Batch, replay_batched
 from tinygrad_de.transforms.derivatives import named_like
 
@@ -38,6 +39,8 @@ CALL = Primitive(
 def _call(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     if not program.outputs or len({x.device for x in program.inputs + program.outputs}) > 1 or not inputs:
         return replay(program, inputs)  # A step has inputs and results, all on one device.
+    if is_for_any_size():  # Such a trace is only read, and its readers want the steps themselves.
+        return replay(program, inputs)
     results = apply(CALL, *inputs, program=program)
     return [pick(results, position) for position in range(len(program.outputs))]
 

@@ -10,12 +10,13 @@ import numpy as np
 from tinygrad_de.compiler.scalars import Register
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64, INT64
 from tinygrad_de.files.exporting.elementwise import Nodes, in_int64
+from tinygrad_de.files.exporting.errors import FIX_THE_BATCH
 from tinygrad_de.files.exporting.graph import Graph, Unsupported
-from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, Size, Step, equal, varies
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import Labels
 from tinygrad_de.ops.indexing import scatter_start
 from tinygrad_de.ops.reduction import LONG
+from tinygrad_de.programs.merging import Size, Step, equal, varies
 
 Converter = Callable[..., Any]
 Sizes = Sequence[Size]

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_de.cpython import actions_of, stop_reporting, tracing_frames, variables_of
-from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, ExportError
+from tinygrad_de.files.exporting.errors import FIX_THE_BATCH, ExportError
 
 _NUMBER = int | float | np.integer | np.floating
 _NOT_THE_MODELS = {"tinygrad_de", "numpy", "scipy", *sys.stdlib_module_names}

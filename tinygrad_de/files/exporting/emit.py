@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 
 from tinygrad_de.files.exporting.converters import CONVERTERS
+from tinygrad_de.files.exporting.errors import ExportError, refusal
 from tinygrad_de.files.exporting.graph import Graph, Unsupported
 from tinygrad_de.files.exporting.patterns import recognise
-from tinygrad_de.files.exporting.steps import ExportError, Merged, Size, Step, refusal
+from tinygrad_de.programs.merging import Merged, Size, Step
 
 OPSET, IR_VERSION = 18, 8
 _MAX_BYTES = 2**31 - 2**24  # Protocol buffers end at 2 GiB.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,13 +16,15 @@ from tinygrad_de.engine.tensor import Tensor, as_tensor
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.files.atomic import FilePath, write_atomically
 from tinygrad_de.files.exporting.decisions import Decisions
-from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, ExportError, merge
+from tinygrad_de.files.exporting.errors import FIX_THE_BATCH, ExportError, refusal
 from tinygrad_de.nn.module import Module
 from tinygrad_de.nn.restoring import Restorer
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import LITERAL
 from tinygrad_de.programs.capture import Blank, capture, trace_call
+from tinygrad_de.programs.merging import Merged, OtherSteps, merge
 from tinygrad_de.programs.program import Program
+from tinygrad_de.programs.sizes import for_any_size
 from tinygrad_de.programs.trees import flatten, unflatten
 
 _PURPOSE = "td.export_onnx"
@@ -56,7 +59,7 @@ def export_onnx(
     tracer = _Tracer(module, inputs, batch_axis)
 
     def convert(batches: list[int]) -> bytes:
-        merged = merge([tracer.trace(batch) for batch in batches], tracer.constant)
+        merged = tracer.merged(batches)
         return serialize(merged, batches, tracer.free, type(module).__name__)
 
     # Even a fixed batch is traced twice, so that no number that changes from call to call is frozen in.
@@ -69,12 +72,12 @@ def _for_any_batch(tracer: _Tracer, convert: Callable[[list[int]], bytes]) -> by
     batches = sorted({*_BATCHES, max(tracer.batch, _BATCHES[0])})
     for larger in (_LARGE_BATCH, _HUGE_BATCH):
         # Each size must pass before the next is tried, or a Python loop over the batch would run millions of times.
-        merge([tracer.trace(batch) for batch in batches], tracer.constant)
+        tracer.merged(batches)
         if larger == _LARGE_BATCH or not tracer.makes_arrays_by_batch:
             batches = sorted({*batches, larger})
     try:
         while further := tracer.decisions.turning_points() - set(batches):
-            merge([tracer.trace(batch) for batch in (batches[0], *sorted(further))], tracer.constant)
+            tracer.merged([batches[0], *sorted(further)])
             batches = sorted({*batches, *further})
     except ExportError:
         convert(batches)  # If this refuses too, it can name the operation.
@@ -120,7 +123,7 @@ class _Tracer:
         try:
             if self.modules:
                 self.modules[0].eval()
-            with no_grad():
+            with no_grad(), for_any_size():
                 yield
         finally:
             restorer.restore()
@@ -152,6 +155,13 @@ class _Tracer:
             return False
         return len(found) == len(expected) and all(map(_agree, found, [y.numpy() for y in expected]))
 
+    def merged(self, batches: Sequence[int]) -> Merged:
+        try:
+            return merge([self.trace(batch) for batch in batches], self.constant)
+        except OtherSteps as error:
+            reason = f"the model takes other steps at other batch sizes. {FIX_THE_BATCH}"
+            raise refusal(error.args[0], reason) from None
+
     def trace(self, batch: int) -> Program:
         if batch not in self.programs or not self.free:
             self.programs[batch] = self._trace(batch)
@@ -163,7 +173,9 @@ class _Tracer:
     def check_sources(self) -> None:
         """Refuse clocks, foreign random numbers and the like, even if all traces happened to agree."""
         with self._evaluating():
-            capture(_PURPOSE, lambda *inputs: self._call(inputs), self._blanks(max(self.batch, 2 * bool(self.free))))
+            blanks = self._blanks(max(self.batch, 2))
+            # The watcher follows what a partial holds, but not the closures of this package's functions.
+            capture(_PURPOSE, functools.partial(lambda _, *inputs: self._call(inputs), self.function), blanks)
 
     def _trace(self, batch: int) -> Program:
         noting = self.decisions.noting(batch) if self.free and batch > 1 else contextlib.nullcontext()

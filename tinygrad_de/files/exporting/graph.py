@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 
 from tinygrad_de.engine.dtypes import INT64
-from tinygrad_de.files.exporting.steps import FIX_THE_BATCH, Size, Step, varies
+from tinygrad_de.files.exporting.errors import FIX_THE_BATCH
 from tinygrad_de.ops import DType
+from tinygrad_de.programs.merging import Size, Step, varies
 
 
 class Unsupported(Exception):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tinygrad_de.engine.dtypes import FLOAT32
-from tinygrad_de.files.exporting.steps import Step, varies
 from tinygrad_de.ops import Shape
+from tinygrad_de.programs.merging import Step, varies
 
 _MAX_RANK = 3
 

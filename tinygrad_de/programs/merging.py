@@ -8,32 +8,38 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tinygrad_de.engine.tracing import Symbol
+from tinygrad_de.backends import move
+from tinygrad_de.engine.shared import RANDOM_STATE
+from tinygrad_de.engine.tracing import Constant, Symbol
 from tinygrad_de.ops import PRIMITIVES, DType
 from tinygrad_de.ops.movement import LITERAL
+from tinygrad_de.programs.capture import Captured
 from tinygrad_de.programs.program import Program
 
 Size: TypeAlias = Any
 """An int, or an array with its value in each trace. Arithmetic works on both."""
 
-FIX_THE_BATCH = "Pass batch_axis=None to export for the example's size only, or name the right axis with batch_axis"
 _MAY_VARY = frozenset({"shape", "starts", "size", "extents", "low", "high", "length"})
 
 
-class ExportError(ValueError):
-    """A model does something that its ONNX file could not repeat."""
+class OtherSteps(Exception):
+    """The traces differ in more than their sizes. The argument is the symbol at which they do."""
 
 
 @dataclass(eq=False)
 class Step:
-    """A primitive, an "input" or a "constant". `symbol` is its counterpart in the first trace."""
+    """A primitive, an "input" or a "constant". `symbols` are its counterparts in the traces."""
 
     op: str
     shape: tuple[Size, ...]
     dtype: DType
-    symbol: Symbol
+    symbols: tuple[Symbol, ...]
     inputs: list[Step] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def symbol(self) -> Symbol:
+        return self.symbols[0]
 
 
 class Merged(NamedTuple):
@@ -42,16 +48,6 @@ class Merged(NamedTuple):
     inputs: list[Step]
     steps: list[Step]
     outputs: list[Step]
-
-
-def refusal(symbol: Symbol, reason: str) -> ExportError:
-    """An error that names a primitive, the calls that it lies in, and the user's line."""
-    places, scope = [symbol.op.name], symbol.scope
-    while scope is not None:
-        scope, kind, subject = scope
-        if kind != "backward":
-            places.append(type(subject).__name__ if kind == "module" else str(subject))
-    return ExportError(f"export_onnx: cannot export {' in '.join(places)} (at {symbol.site}): {reason}")
 
 
 def varies(*sizes: Size) -> bool:
@@ -68,18 +64,18 @@ def merge(programs: Sequence[Program], constant: Callable[[Sequence[Symbol]], di
 
     def add(symbols: tuple[Symbol, ...], op: str, *details: Any) -> Step:
         _agree(symbols, lambda symbol: (len(symbol.shape), symbol.dtype))
-        merged[symbols] = Step(op, _sizes([x.shape for x in symbols]), symbols[0].dtype, symbols[0], *details)
+        merged[symbols] = Step(op, _sizes([x.shape for x in symbols]), symbols[0].dtype, symbols, *details)
         return merged[symbols]
 
     def find(symbols: tuple[Symbol, ...]) -> Step:
         if symbols in merged:
             return merged[symbols]
         if (attributes := constant(symbols)) is None:
-            raise _other_steps(symbols[0])
+            raise OtherSteps(symbols[0])
         return add(symbols, "constant", [], attributes)
 
     if len({(len(program.inputs), len(program.outputs)) for program in programs}) > 1:
-        raise _other_steps(programs[0].outputs[0])
+        raise OtherSteps(programs[0].outputs[0])
     inputs = [add(symbols, "input") for symbols in zip(*(program.inputs for program in programs))]
     by_first: dict[Symbol, Step] = {}
     # A small number is a literal in one trace and a constant in another, so literals are found from their users.
@@ -112,8 +108,19 @@ def _sizes(rows: Sequence[Sequence[int]]) -> tuple[Size, ...]:
 
 def _agree(symbols: Sequence[Symbol], describe: Callable[[Symbol], object]) -> None:
     if any(describe(symbol) != describe(symbols[0]) for symbol in symbols):
-        raise _other_steps(symbols[0])
+        raise OtherSteps(symbols[0])
 
 
-def _other_steps(symbol: Symbol) -> ExportError:
-    return refusal(symbol, f"the model takes other steps at other batch sizes. {FIX_THE_BATCH}")
+def merge_captured(traces: Sequence[Captured], arguments: int) -> Merged:
+    """`merge`, where a constant has the "values" of a number or array in each trace, or none if it is a tensor."""
+    cells = {symbol: cell for x in traces for symbol, cell in zip(x.program.inputs[arguments:], x.cells)}
+
+    def constant(symbols: Sequence[Symbol]) -> dict[str, Any] | None:
+        if all(x.op is LITERAL or isinstance(cells.get(x), Constant) for x in symbols):
+            values = [x.attributes["value"] if x.op is LITERAL else move(cells[x]._value, "cpu") for x in symbols]
+            return {"values": [np.asarray(value, symbols[0].dtype) for value in values]}
+        if symbols[0] in cells and all(cells.get(x) is cells[symbols[0]] for x in symbols):
+            return {"values": [], "random": cells[symbols[0]] is RANDOM_STATE}
+        return None
+
+    return merge([Program(x.program.inputs[:arguments], x.program.steps, x.program.outputs) for x in traces], constant)
