@@ -18,13 +18,15 @@ from tinygrad_de.programs.program import Program
 Run = Callable[..., Any]
 """`run(program, inputs, *settings)`, a pure function. The settings are plain values."""
 
-_MANY_OPERATIONS = 1000
+_MANY_OPERATIONS = 500
 _OPERATIONS_FOR_A_ROW = 4  # To cut it out, and to stack its results.
+_STEPS_FOR_A_ROW = 4  # A larger body would take seconds to compile, for the sake of a few rows.
 
 
 def is_long(body: Program, length: int) -> bool:
     """Whether a loop has so many operations that native code soon repays its compiling."""
-    return length * (len(body.steps) + _OPERATIONS_FOR_A_ROW) >= _MANY_OPERATIONS
+    steps = len(body.steps)
+    return length * (steps + _OPERATIONS_FOR_A_ROW) >= _MANY_OPERATIONS and steps <= length * _STEPS_FOR_A_ROW
 
 
 def suits_native_code(program: Program) -> bool:

@@ -18,7 +18,7 @@ from tinygrad_de.programs.leaves import NUMERIC, Layout, assignable, operand, sp
 from tinygrad_de.programs.program import Program
 from tinygrad_de.transforms.attaching import attach, refusing
 from tinygrad_de.transforms.compiling import Run, is_long, natively, suits_native_code
-from tinygrad_de.transforms.loop import each_row, reached
+from tinygrad_de.transforms.loop import MAX_STACKED_BYTES, each_row, reached
 from tinygrad_de.transforms.loop_rules import build_loop
 
 _LONG = 32
@@ -79,6 +79,8 @@ class _Scan:
         """Run a long loop as native code, if its body only computes. Else do nothing, and return False."""
         if length < _LONG or not current_mode().plain:
             return False
+        if current_mode().recording and length * sum(x.size * x.dtype.itemsize for x in self.carry) > MAX_STACKED_BYTES:
+            return False  # Native code keeps a copy of each row's carry, also of the parts that do not change.
         captured = rehearse("td.scan", self.call, self._blanks())
         if captured is None or not (self._repeats(captured) and suits_native_code(captured.program)):
             return False
