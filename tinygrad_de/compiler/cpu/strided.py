@@ -46,7 +46,9 @@ def compile_strided(
     plan, results = lower_views(
         prepare(program)[0], views, in_place, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
     )
-    launcher = Launcher(plan, target, get_num_threads(), join_family(program), paced=False)
+    # The layers of a network differ in their weights. One layer that sees a second size will likely see more.
+    weights = tuple([x.shape for x in examples if x.shape[:1] != examples[0].shape[:1]])
+    launcher = Launcher(plan, target, get_num_threads(), join_family(program, weights), paced=False)
     call = launcher.call
     fresh = [x for position, x in enumerate(program.outputs) if position not in in_place]
     makers = [_maker(x.shape, x.dtype, view.strides) for x, view in zip(fresh, results)]

@@ -29,18 +29,24 @@ class Family:
     def __init__(self) -> None:
         self.members = 0
         self.steps = 0
+        self.layers: set[Hashable] = set()
+        self.resized = False
 
     def is_restless(self) -> bool:
         """Two members may be a batch and an epoch's last one. Tuning more costs little only if they are short."""
-        return self.members > 4 or (self.members > 2 and self.steps > _FEW_STEPS)
+        return self.resized or self.members > 4 or (self.members > 2 and self.steps > _FEW_STEPS)
 
     def patience(self) -> int:
         """How many calls a member must get to be tuned: few among a network's layers, many among a text's lengths."""
         return min(_LEAST_PATIENCE + self.members**3 // 16, _MOST_PATIENCE)
 
 
-def join_family(program: Program) -> Family:
+def join_family(program: Program, layer: Hashable = None) -> Family:
+    """Members with an equal `layer` are one layer at several sizes."""
     family = _family(frozenset(step.op.name for step in program.steps), len(program.outputs))
+    if layer is not None and not family.is_restless():
+        family.resized = layer in family.layers
+        family.layers.add(layer)
     family.members += 1
     family.steps += len(program.steps)
     return family
