@@ -17,8 +17,8 @@ from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional.arguments import checked_lengths, floats, one_of
-from tinygrad_de.nn.functional.losses import REDUCTIONS, _reduce
 from tinygrad_de.nn.functional.padding import pad_last
+from tinygrad_de.nn.functional.reducing import REDUCTIONS, reduced
 from tinygrad_de.transforms import scan
 
 __all__ = ["ctc_loss"]
@@ -121,4 +121,4 @@ def ctc_loss(
     losses = where(losses == math.inf, 0 if zero_infinity else math.inf, losses)
     if reduction == "mean":
         losses = losses / maximum(counts, 1).astype(x.dtype)
-    return _reduce(_NAME, losses if batched else losses[0], reduction)
+    return reduced(_NAME, losses if batched else losses[0], reduction)

@@ -9,7 +9,7 @@ from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional.arguments import floats
-from tinygrad_de.nn.functional.losses import _pair, _reduce
+from tinygrad_de.nn.functional.reducing import reduced, with_target
 
 __all__ = ["gaussian_nll_loss", "poisson_nll_loss"]
 
@@ -30,7 +30,7 @@ def gaussian_nll_loss(
     Tensor(2.)
     """
     name = "gaussian_nll_loss"
-    x, target, var = floats(*_pair(name, x, target), var)
+    x, target, var = floats(*with_target(name, x, target), var)
     if var.ndim and var.shape == x.shape[:-1]:
         var = var[..., None]
     if var.ndim not in (0, x.ndim) or not fits(var.shape, x.shape):
@@ -42,7 +42,7 @@ def gaussian_nll_loss(
     var = where(var < eps, var - var.detach() + eps, var)
     error = x - target
     losses = (log(var) + error * error / var) / 2
-    return _reduce(name, losses + _LOG_TWO_PI / 2 if full else losses, reduction)
+    return reduced(name, losses + _LOG_TWO_PI / 2 if full else losses, reduction)
 
 
 @composite
@@ -62,9 +62,9 @@ def poisson_nll_loss(
     >>> poisson_nll_loss([0.0], [3.0])
     Tensor(1.)
     """
-    x, target = _pair("poisson_nll_loss", x, target)
+    x, target = with_target("poisson_nll_loss", x, target)
     rate, log_rate = (exp(x), x) if log_input else (x, log(x + eps))
     losses = rate - target * where((target == 0) & (log_rate == -math.inf), 0, log_rate)
     if full:
         losses = losses + where(target > 1, (target + 0.5) * log(target) - target + _LOG_TWO_PI / 2, 0)
-    return _reduce("poisson_nll_loss", losses, reduction)
+    return reduced("poisson_nll_loss", losses, reduction)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 from tinygrad_de.arrays.arguments import as_count, fits, replaced
 from tinygrad_de.arrays.elementwise import ceil, clip, exp, floor, log, log1p, maximum, where
-from tinygrad_de.arrays.reductions import mean
 from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
@@ -17,6 +15,7 @@ from tinygrad_de.native.primitives import apply_to_any
 from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn.functional.activations import softplus_pair
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of
+from tinygrad_de.nn.functional.reducing import REDUCTIONS, reduced, total, with_target
 from tinygrad_de.ops.elementwise import CAST, CHAIN, EQUAL, NOT_EQUAL, WHERE
 from tinygrad_de.ops.indexing import CHECK_RANGE
 from tinygrad_de.ops.movement import IOTA, RESHAPE
@@ -27,31 +26,9 @@ __all__ = [
     "mse_loss", "nll_loss", "smooth_l1_loss",
 ]  # fmt: skip
 
-REDUCTIONS = ("mean", "sum", "none")
 
 # A product in which 0 x inf is 0: an outcome of probability 0 costs nothing.
 _times = functools.partial(apply_to_any, CHAIN)
-
-
-def _total(x: Tensor) -> Tensor:
-    return apply(SUM, x, axes=tuple(range(x.ndim)), keepdims=False)
-
-
-def _reduce(operation: str, losses: Tensor, reduction: str) -> Tensor:
-    one_of(operation, "reduction", reduction, REDUCTIONS)
-    if reduction == "none":
-        return losses
-    return _total(losses) if reduction == "sum" else mean(losses)
-
-
-def _pair(operation: str, x: TensorLike, target: TensorLike) -> Sequence[Tensor]:
-    pair = floats(x, target)
-    if pair[0].shape != pair[1].shape:
-        raise ValueError(
-            f"{operation}: the input has shape {pair[0].shape}, but the target has shape {pair[1].shape}. "
-            "They must be equal, as broadcasting would compare the wrong pairs. Reshape one of them"
-        )
-    return pair
 
 
 def _weighted(operation: str, losses: Tensor, weight: TensorLike | None) -> Tensor:
@@ -71,21 +48,21 @@ def mse_loss(x: TensorLike, target: TensorLike, reduction: str = "mean") -> Tens
     >>> mse_loss([1.0, 2.0], [1.0, 4.0])
     Tensor(2.)
     """
-    x, target = _pair("mse_loss", x, target)
+    x, target = with_target("mse_loss", x, target)
     error = x - target
-    return _reduce("mse_loss", error * error, reduction)
+    return reduced("mse_loss", error * error, reduction)
 
 
 @composite
 @native(MANY_PASSES)
 def l1_loss(x: TensorLike, target: TensorLike, reduction: str = "mean") -> Tensor:
     """|x - target|."""
-    x, target = _pair("l1_loss", x, target)
-    return _reduce("l1_loss", abs(x - target), reduction)
+    x, target = with_target("l1_loss", x, target)
+    return reduced("l1_loss", abs(x - target), reduction)
 
 
 def _huber(operation: str, x: TensorLike, target: TensorLike, delta: float) -> Tensor:
-    x, target = _pair(operation, x, target)
+    x, target = with_target(operation, x, target)
     if not delta > 0:
         raise ValueError(f"{operation}: the width of the quadratic part must be positive, got {delta}")
     error = x - target
@@ -97,7 +74,7 @@ def _huber(operation: str, x: TensorLike, target: TensorLike, delta: float) -> T
 @native(MANY_PASSES)
 def huber_loss(x: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """e² / 2 where the error |e| < delta, and delta (|e| - delta / 2) beyond."""
-    return _reduce("huber_loss", _huber("huber_loss", x, target, delta), reduction)
+    return reduced("huber_loss", _huber("huber_loss", x, target, delta), reduction)
 
 
 @composite
@@ -106,7 +83,7 @@ def smooth_l1_loss(x: TensorLike, target: TensorLike, reduction: str = "mean", b
     """The Huber loss of width beta, divided by beta. With beta 0 it is `l1_loss`."""
     if beta == 0:
         return l1_loss(x, target, reduction)
-    return _reduce("smooth_l1_loss", _huber("smooth_l1_loss", x, target, beta) / beta, reduction)
+    return reduced("smooth_l1_loss", _huber("smooth_l1_loss", x, target, beta) / beta, reduction)
 
 
 @composite
@@ -116,13 +93,13 @@ def binary_cross_entropy(
 ) -> Tensor:
     """-t log x - (1 - t) log(1 - x) for probabilities x, with each logarithm held above -100."""
     name = "binary_cross_entropy"
-    x, target = _pair(name, x, target)
+    x, target = with_target(name, x, target)
     plain = clip(x.detach(), -1e9, 1e9)
     outside = where(plain > 1, ceil(plain), where(plain < 0, floor(plain), 0)).astype(INT64)
     what = f"{name} takes probabilities (for logits use {name}_with_logits). An input that rounds outwards to"
     apply(CHECK_RANGE, outside, low=0, high=2, what=what)
     log_yes, log_no = maximum(log(x), -100), maximum(log1p(-x), -100)
-    return _reduce(name, _weighted(name, (target - 1) * log_no - target * log_yes, weight), reduction)
+    return reduced(name, _weighted(name, (target - 1) * log_no - target * log_yes, weight), reduction)
 
 
 @composite
@@ -140,10 +117,10 @@ def binary_cross_entropy_with_logits(
     Tensor(100.)
     """
     name = "binary_cross_entropy_with_logits"
-    x, target = _pair(name, x, target)
+    x, target = with_target(name, x, target)
     cost_if_no, cost_if_yes = softplus_pair(x)
     losses = _weighted(name, _times(target, cost_if_yes), pos_weight) + _times(1 - target, cost_if_no)
-    return _reduce(name, _weighted(name, losses, weight), reduction)
+    return reduced(name, _weighted(name, losses, weight), reduction)
 
 
 @composite
@@ -151,12 +128,12 @@ def binary_cross_entropy_with_logits(
 def kl_div(x: TensorLike, target: TensorLike, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """t (log t - x) for log-probabilities x. The reduction "batchmean" gives the divergence for each example."""
     one_of("kl_div", "reduction", reduction, (*REDUCTIONS, "batchmean"))
-    x, target = _pair("kl_div", x, target)
+    x, target = with_target("kl_div", x, target)
     probabilities, logarithms = (exp(target), target) if log_target else (target, log(where(target == 0, 1, target)))
     losses = _times(probabilities, logarithms - x)
     if reduction == "batchmean":
-        return _total(losses) / (x.shape[0] if x.ndim else 1)
-    return _reduce("kl_div", losses, reduction)
+        return total(losses) / (x.shape[0] if x.ndim else 1)
+    return reduced("kl_div", losses, reduction)
 
 
 def _class_axis(operation: str, x: Tensor) -> int:
@@ -216,9 +193,9 @@ def _label_loss(
     if reduction == "none":
         return apply(SUM, terms, axes=(axis,), keepdims=False)
     if reduction == "sum":
-        return _total(terms)
-    divisor = _total(apply(CAST, counted, dtype=costs.dtype) if weight is None else where(chosen, weight, 0))
-    return _total(terms) / where(divisor == 0, 1, divisor)
+        return total(terms)
+    divisor = total(apply(CAST, counted, dtype=costs.dtype) if weight is None else where(chosen, weight, 0))
+    return total(terms) / where(divisor == 0, 1, divisor)
 
 
 def _surprisals(x: Tensor, axis: int) -> Tensor:
@@ -257,7 +234,7 @@ def _cross_entropy(
         target = target * (1 - smoothing) + smoothing / x.shape[axis]
     if weight is not None:
         target = target * _class_weights(name, weight, x, axis)
-    return _reduce(name, _times(target, _surprisals(x, axis)).sum(axis=axis), reduction)
+    return reduced(name, _times(target, _surprisals(x, axis)).sum(axis=axis), reduction)
 
 
 @composite

@@ -15,7 +15,8 @@ from tinygrad_de.native import MANY_STEPS, native
 from tinygrad_de.nn.functional.activations import softplus
 from tinygrad_de.nn.functional.arguments import check_shape, floats, one_of
 from tinygrad_de.nn.functional.distances import cosine_similarity, pairwise_distance
-from tinygrad_de.nn.functional.losses import _pair, _reduce, binary_cross_entropy_with_logits
+from tinygrad_de.nn.functional.losses import binary_cross_entropy_with_logits
+from tinygrad_de.nn.functional.reducing import reduced, with_target
 
 __all__ = [
     "cosine_embedding_loss", "hinge_embedding_loss", "margin_ranking_loss", "multi_margin_loss",
@@ -57,7 +58,7 @@ def margin_ranking_loss(
     if x1.ndim != x2.ndim and 0 not in (x1.ndim, x2.ndim):
         raise ValueError(f"{name}: x1 and x2 have shapes {x1.shape} and {x2.shape}, but must have equally many axes")
     lead = x1 - x2
-    return _reduce(name, _hinge(margin - _signs(name, target, lead) * lead), reduction)
+    return reduced(name, _hinge(margin - _signs(name, target, lead) * lead), reduction)
 
 
 @composite
@@ -66,7 +67,7 @@ def hinge_embedding_loss(x: TensorLike, target: TensorLike, margin: float = 1.0,
     """For distances x: x where the target is 1, and max(margin - x, 0) where it is -1."""
     name = "hinge_embedding_loss"
     (x,) = floats(x)
-    return _reduce(name, where(_alike(name, target, x), x, _hinge(margin - x)), reduction)
+    return reduced(name, where(_alike(name, target, x), x, _hinge(margin - x)), reduction)
 
 
 @composite
@@ -77,7 +78,7 @@ def cosine_embedding_loss(
     """For the cosine c of vectors along the last axis: 1 - c where the target is 1, and max(c - margin, 0) for -1."""
     name = "cosine_embedding_loss"
     cosine = cosine_similarity(x1, x2, -1, 1e-6)
-    return _reduce(name, where(_alike(name, target, cosine), 1 - cosine, _hinge(cosine - margin)), reduction)
+    return reduced(name, where(_alike(name, target, cosine), 1 - cosine, _hinge(cosine - margin)), reduction)
 
 
 def _triplet(
@@ -94,7 +95,7 @@ def _triplet(
     apart = distance(anchor, negative)
     if swap:
         apart = minimum(apart, distance(positive, negative))
-    return _reduce(operation, _hinge(margin + distance(anchor, positive) - apart), reduction)
+    return reduced(operation, _hinge(margin + distance(anchor, positive) - apart), reduction)
 
 
 @composite
@@ -143,8 +144,8 @@ def triplet_margin_with_distance_loss(
 @native(MANY_STEPS)
 def soft_margin_loss(x: TensorLike, target: TensorLike, reduction: str = "mean") -> Tensor:
     """log(1 + exp(-target x)) for targets 1 and -1, without overflow."""
-    x, target = _pair("soft_margin_loss", x, target)
-    return _reduce("soft_margin_loss", softplus(-target * x), reduction)
+    x, target = with_target("soft_margin_loss", x, target)
+    return reduced("soft_margin_loss", softplus(-target * x), reduction)
 
 
 @composite
@@ -153,8 +154,8 @@ def multilabel_soft_margin_loss(
 ) -> Tensor:
     """The mean over the last axis of `binary_cross_entropy_with_logits`."""
     name = "multilabel_soft_margin_loss"
-    x, target = _pair(name, x, target)
-    return _reduce(name, binary_cross_entropy_with_logits(x, target, weight, "none").mean(axis=-1), reduction)
+    x, target = with_target(name, x, target)
+    return reduced(name, binary_cross_entropy_with_logits(x, target, weight, "none").mean(axis=-1), reduction)
 
 
 @composite
@@ -189,4 +190,4 @@ def multi_margin_loss(
         weight = as_tensor(weight).astype(x.dtype)
         check_shape(name, "the class weight", weight.shape, (classes,))
         losses = losses * weight[labels]
-    return _reduce(name, losses, reduction)
+    return reduced(name, losses, reduction)
