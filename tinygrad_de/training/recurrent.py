@@ -20,7 +20,7 @@ from tinygrad_de.engine.graph import Leaf, ancestors
 from tinygrad_de.engine.modes import current_mode, no_grad, using
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.optim import Optimizer
-from tinygrad_de.programs.replay import tracing
+from tinygrad_de.programs.capture import capture_rule
 from tinygrad_de.programs.trees import flatten, tree_map
 from tinygrad_de.transforms import scan, vmap
 
@@ -220,10 +220,15 @@ def _floats(state: Any) -> list[Tensor]:
 
 def _find_weights(cell: Cell, loss: StepLoss, state: Any, row: Any) -> tuple[list[Tensor], Tensor]:
     """A stand-in for each leaf that one step depends on, and its loss. The step is only traced, so nothing changes."""
-    with tracing("rtrl") as trace, using(recording=True):
+    results: list[Tensor] = []
+
+    def step() -> None:
         after, cost = _advance("rtrl", cell, loss, state, row)
-    nodes = ancestors(x._node for x in (*_floats(state), *_floats(after), cost))
-    leaves = [node for node in nodes if type(node) is Leaf and node.tracked and node.order < trace.start]
+        results.extend([*_floats(state), *_floats(after), cost])
+
+    start, cost = capture_rule("rtrl", step, []).trace.start, results[-1]
+    nodes = ancestors(x._node for x in results)
+    leaves = [node for node in nodes if type(node) is Leaf and node.tracked and node.order < start]
     if not leaves:
         raise ValueError("rtrl: the cell and the loss use no tensor that requires a gradient. Give them a Parameter")
     blanks = [zeros(leaf.output.shape, dtype=leaf.output.dtype, device=cost.device) for leaf in leaves]
