@@ -34,20 +34,24 @@ def _widened(x: Tensor) -> Tensor:
         return wrap(apply(CAST, x, dtype=FLOAT64)._value, x._node)
 
 
-def _asks_for_single(attributes: dict[str, Any]) -> bool:
-    return "dtype" in attributes and attributes["dtype"] == FLOAT32
+def _changes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that the checker sets: float64, and random draws that move with their parameters as derived."""
+    changes: dict[str, Any] = {"smooth": True} if attributes.get("smooth") is False else {}
+    if "dtype" in attributes and attributes["dtype"] == FLOAT32:
+        changes["dtype"] = FLOAT64
+    return changes
 
 
 def apply_widened(step: Symbol, inputs: Sequence[Tensor]) -> Tensor:
     """Replay a step in float64."""
-    attributes = step.attributes | {"dtype": FLOAT64} if _asks_for_single(step.attributes) else step.attributes
+    attributes = step.attributes | _changes(step.attributes)
     return apply(step.op, *[_widened(x) if _is_single(x) else x for x in inputs], **attributes)
 
 
 def _widening(op: Primitive, inputs: Sequence[Tensor], attributes: dict[str, Any], proceed: Any) -> Any:
     """An observer that turns float32 into float64 wherever it appears."""
-    if _asks_for_single(attributes):
-        return apply(op, *inputs, **attributes | {"dtype": FLOAT64})
+    if changes := _changes(attributes):
+        return apply(op, *inputs, **attributes | changes)
     return proceed(*[_widened(x) if _is_single(x) else x for x in inputs])
 
 

@@ -26,23 +26,45 @@ _QUADRATURES = {terms: np.polynomial.legendre.leggauss(terms) for terms in _TERM
 _SERIES = np.array([(-1) ** n / math.factorial(n) for n in range(_TERMS[8])])
 
 
-def _sampler(name: str, draw: Callable[..., Array], rule: Any = None) -> Callable[[Tensor, Shape], Tensor]:
-    """The function that gives float64 draws of a shape, from `draw(generator, parameter)`."""
+def _sampler(
+    name: str, draw: Callable[..., Array], rule: Any = None, **options: Any
+) -> Callable[[Tensor, Shape], Tensor]:
+    """The function that gives float64 draws of a shape, from `draw(generator, parameter, **options)`."""
 
-    def kernel(xp: Any, parameter: Array, seed: Array) -> Array:
+    def kernel(xp: Any, parameter: Array, seed: Array, **options: Any) -> Array:
         values, seeds = move(parameter, "cpu").astype(FLOAT64), move(seed, "cpu")
         result = np.empty(parameter.shape)
         for example in np.ndindex(seeds.shape):  # Under `vmap` each example has a seed.
-            result[example] = draw(np.random.default_rng(seeds[example]), values[example])
+            result[example] = draw(np.random.default_rng(seeds[example]), values[example], **options)
         return move(result, device_of(parameter))
 
-    op = Primitive(name, "host", kernel, lambda x, seed: Spec(x.shape, FLOAT64), joint_rule=rule)
-    return lambda x, shape: apply(op, broadcast_to(x, shape), randint(2**48, device=x.device))
+    op = Primitive(name, "host", kernel, lambda x, seed, **_: Spec(x.shape, FLOAT64), joint_rule=rule)
+    return lambda x, shape: apply(op, broadcast_to(x, shape), randint(2**48, device=x.device), **options)
 
 
-def _log_gamma(generator: Any, alpha: Array) -> Array:
-    """Gamma(α) is Gamma(α + 1) U^(1/α). For a small α only the logarithm of that fits a float."""
+def _log_gamma(generator: Any, alpha: Array, smooth: bool) -> Array:
+    """Gamma(α) is Gamma(α + 1) U^(1/α). For a small α only the logarithm of that fits a float.
+
+    The gradient holds the draw's quantile fixed, which a fixed seed does not. `gradcheck` asks for a `smooth` draw,
+    which is slower and does.
+    """
+    if smooth:
+        return np.vectorize(_log_quantile, otypes=[float])(alpha, np.log(generator.uniform(0.001, 0.999, alpha.shape)))
     return np.log(generator.standard_gamma(alpha + 1)) - generator.standard_exponential(alpha.shape) / alpha
+
+
+def _log_quantile(alpha: float, log_share: float) -> float:
+    """Newton's method on log P(α, exp(y)), which is concave. P(α, x) is x^α exp(-x) / Γ(α + 1) times a series."""
+    if not 0 < alpha < math.inf:
+        return math.nan
+    y, orders = math.log(alpha), np.arange(1, 60 + 15 * math.sqrt(alpha))
+    for _ in range(100):
+        series = 1 + np.cumprod(math.exp(y) / (alpha + orders)).sum()
+        excess = alpha * y - math.exp(y) - math.lgamma(alpha + 1) + math.log(series) - log_share
+        y -= (step := excess * series / alpha)
+        if abs(step) <= 1e-12 * max(abs(y), 1):
+            break
+    return y
 
 
 @native(MANY_STEPS)
@@ -64,9 +86,9 @@ def _slope(alpha: Tensor, y: Tensor) -> Tensor:
     return where(x < 2, exp(x) * terms.sum(-1), half * (integrand * weights).sum(-1))
 
 
-def _log_gamma_rule(grad: Tensor, y: Tensor, inputs: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
+def _log_gamma_rule(grad: Tensor, y: Tensor, inputs: Sequence[Tensor], *_: Any, **__: Any) -> list[Tensor | None]:
     return [astype(grad * _slope(inputs[0], y), inputs[0].dtype), None]
 
 
-log_gamma = _sampler("log_gamma", _log_gamma, _log_gamma_rule)
+log_gamma = _sampler("log_gamma", _log_gamma, _log_gamma_rule, smooth=False)
 poisson = _sampler("poisson", lambda generator, rate: generator.poisson(rate))
