@@ -1,5 +1,7 @@
 """Programs that stress code generation, and a way to run one natively on guarded memory."""
 
+import itertools
+
 import numpy as np
 
 import tinygrad_de as td
@@ -108,23 +110,27 @@ def _one_step(random, x, weight):
     return td.sigmoid(x) * weight(*x.shape[axis:]) + x
 
 
-def random_network(seed, steps=5):
-    """A function that returns a value and gradients, and its arguments."""
+def random_network(seed, steps=5, passes=1):
+    """A function that returns a value and gradients, and its arguments. The loss sums `passes` of one network."""
     start = np.random.default_rng(seed)
     shape = start.choice(SIZES, size=start.integers(1, 5))
     shape[2:] = np.minimum(shape[2:], 9)
 
     def function(data):
-        random, leaves = np.random.default_rng(seed), [td.Tensor(data, requires_grad=True)]
+        leaves, loss = [td.Tensor(data, requires_grad=True)], 0
 
         def weight(*shape):
-            leaves.append(td.Tensor(_weights(random, data, *shape), requires_grad=True))
-            return leaves[-1]
+            values, position = _weights(random, data, *shape), next(positions)
+            if position == len(leaves):
+                leaves.append(td.Tensor(values, requires_grad=True))
+            return leaves[position]
 
-        x = leaves[0]
-        for _ in range(steps):
-            x = _one_step(random, x, weight) if x.size < 100_000 else x[::2]
-        (x * _weights(random, x, *x.shape)).sum().backward()
+        for number in range(passes):
+            x, random, positions = leaves[0], np.random.default_rng(seed), itertools.count(1)
+            for _ in range(steps):
+                x = _one_step(random, x, weight) if x.size < 100_000 else x[::2]
+            loss = loss + ((td.sin(x) if number else x) * _weights(random, x, *x.shape)).sum()
+        loss.backward()
         return [x.detach(), *[leaf.grad for leaf in leaves if leaf.grad is not None]]
 
     return function, [start.normal(size=shape).astype(np.float32 if seed % 3 else np.float64)]

@@ -6,7 +6,7 @@ import pytest
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.compiler.programs import assert_matches_eager, plan_of, random_network, run_natively, trace
-from tinygrad_de.compiler import blocking, convolutions, scattering, workspace
+from tinygrad_de.compiler import blocking, convolutions, factoring, scattering, workspace
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.engine.modes import observing
 from tinygrad_de.nn.functional import attention
@@ -90,6 +90,45 @@ def test_few_sums_over_many_rows_are_cut_where_threads_cut_the_rows(rows):
     assert sizes[-1] == {1000: 250, 1002: 501, 1001: 1001}[rows]
 
 
+def count_of(name, function, arrays):
+    return sum(step.op.name == name for step in prepare(trace(function, arrays)[0])[0].steps)
+
+
+@pytest.mark.parametrize("seed", range(300, 308))
+def test_random_networks_that_run_twice_on_one_input_match_eager(seed, monkeypatch):
+    monkeypatch.setattr(factoring, "_FEWEST_PRODUCTS", 1)
+    assert_matches_eager(*random_network(seed, passes=2))
+
+
+def test_backward_passes_through_the_same_values_merge_unless_each_is_needed():
+    def gradients(x, *weights, apart=False):
+        def loss(weights, ending):
+            return ending(td.tanh(td.tanh(x @ weights[0]) @ weights[1])).sum()
+
+        parts = [td.grad(loss)(weights, ending) for ending in (td.sin, td.exp, td.cos)]
+        totals = [a + b + c for a, b, c in zip(*parts)]
+        return totals + [own for part in parts for own in part] if apart else totals
+
+    random = np.random.default_rng(0)
+    arrays = [normal(random, 100, 30), *normal(random, 2, 30, 30, scale=0.2)]
+    assert_matches_eager(gradients, arrays)
+    assert count_of("contract", gradients, arrays) == 2 + 3
+    assert count_of("contract", lambda *x: gradients(*x, apart=True), arrays) == 2 + 3 * 3
+
+
+@pytest.mark.parametrize("activation", [F.gelu, F.silu, lambda x: F.gelu(x, "tanh")])
+def test_a_large_activation_keeps_only_its_slope_for_the_backward_pass(activation):
+    def layers(x, weight):
+        for _ in range(6):
+            x = activation(x @ weight)
+        return x
+
+    random = np.random.default_rng(0)
+    arrays = [normal(random, 8200, 16), normal(random, 16, 16, scale=0.4)]
+    assert_matches_numpy(layers, arrays)
+    assert plan_of(with_gradients(layers), arrays)[0].arena_sizes["cpu"] < (2 * 6 + 1.5) * arrays[0].nbytes
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_reductions_of_the_same_array_share_a_pass_unless_one_needs_another(axis):
     def statistics(x):
@@ -168,6 +207,8 @@ def test_random_networks_match_eager_when_every_array_counts_as_large(seed, monk
         monkeypatch.setattr(module, name, size)
     monkeypatch.setattr(scattering, "WORTH_A_BORDER", 1)
     monkeypatch.setattr(blocking, "_GROWTH", 2)
+    for module, name in ((factoring, "UNCACHED"), (workspace, "UNCACHED"), (factoring, "_FEWEST_PRODUCTS")):
+        monkeypatch.setattr(module, name, 1)
     monkeypatch.setattr(blocking, "_MOST_BLOCKS", 3)
     assert_matches_eager(*random_network(seed))
 

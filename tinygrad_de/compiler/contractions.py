@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tinygrad_de.compiler import reductions
 from tinygrad_de.compiler.expressions import Expression, Value
-from tinygrad_de.compiler.layout import rank_vectors
+from tinygrad_de.compiler.layout import clashes, rank_vectors
 from tinygrad_de.compiler.scattering import Piece
 from tinygrad_de.compiler.workspace import Workspace
 from tinygrad_de.engine.tracing import Symbol
@@ -15,6 +15,7 @@ from tinygrad_de.ops import Shape, movement
 
 _MANY_USES = 256
 _FAR_APART = 64
+_WAYS = 16  # So many rows that clash no longer fit the nearest cache.
 _MANY_CHANNELS = 16
 
 
@@ -59,9 +60,10 @@ def lower_contraction(
     for side, strides in enumerate((left, right)):
         # A factor that is read scalar by scalar would use a cache line for each. Copy it, if it is read often.
         uses = math.prod(sizes) // _source_of(factors[side]).size
-        if vector < rank and not strides[vector] and uses >= _MANY_USES and math.prod(sizes[rank:]) >= _MANY_USES:
-            along = max(summed, key=lambda axis: (sizes[axis], axis))
-            if min(abs(strides[axis]) for axis in summed if sizes[axis] > 1) >= _FAR_APART:
+        if vector < rank and not strides[vector] and uses >= _MANY_USES:
+            nearest = min(abs(strides[axis]) for axis in summed if sizes[axis] > 1)
+            if nearest >= _FAR_APART and math.prod(sizes[rank:]) >= (_WAYS if clashes(nearest) else _MANY_USES):
+                along = max(summed, key=lambda axis: (sizes[axis], axis))
                 values[side] = _repack(work, factors[side], own_axes(side, (along,)), unit_stride=False)
     if any(value.view is not work.values[x].view for value, x in zip(values, factors)):
         terms = product(values)

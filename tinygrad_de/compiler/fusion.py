@@ -82,6 +82,13 @@ class Timeline:
                 latest = position
         return latest
 
+    def can_join_earlier(self, value: Value) -> bool:
+        """Whether the last array that a value reads comes from elementwise work of its shape."""
+        position = self._ready_at(value.expression.views)
+        draft = self.work[position] if position >= 0 else None
+        shape = tuple([size for size in value.shape if size != 1])
+        return isinstance(draft, Draft) and draft.open and not draft.reduced and draft.shape == shape
+
     def store(self, value: Value, device: str, order: Sequence[int], overwrites: Buffer | None = None) -> Value:
         """Compute a value into a new buffer, whose axes lie in `order`.
 

@@ -18,6 +18,11 @@ _SUMMED_AT_ONCE = 1024
 _LARGEST_PARTIAL = 1 << 18
 
 
+def clashes(stride: int) -> bool:
+    """Rows that lie a multiple of 4 KB apart compete for one set of the cache."""
+    return stride > 0 and stride % 1024 == 0
+
+
 class Habits:
     """The layout last seen for each shape. A gradient has its value's shape, so by this it gets its layout too."""
 

@@ -2,6 +2,7 @@
 
 from tinygrad_de.compiler import blocking
 from tinygrad_de.compiler.convolutions import by_winograd, gathered
+from tinygrad_de.compiler.factoring import with_merged_passes, with_one_slope
 from tinygrad_de.compiler.lines import by_ranks, running_totals
 from tinygrad_de.compiler.rewriting import Rewriter
 from tinygrad_de.compiler.simplify import simplify
@@ -15,6 +16,8 @@ from tinygrad_de.programs.program import Program
 def prepare(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
     """Simplify a program, and rewrite it. Also returns the step that each new one was made from."""
     program, originals = simplify(program)
+    program = with_merged_passes(program, originals)
+    program = with_one_slope(program, originals)
     for op, rule in ((OVERLAP_ADD, gathered), (WINDOWS, by_winograd), (ARGSORT, by_ranks), (CUMSUM, running_totals)):
         if any(step.op is op for step in program.steps):
             program = Rewriter(program, originals).apply(rule)

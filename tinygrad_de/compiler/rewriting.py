@@ -43,21 +43,22 @@ class Rewriter:
 
     def keep(self, step: Symbol) -> None:
         self.step = step
-        self.new[step] = self._like_step([self.new[x] for x in step.inputs])
+        self.new[step] = self.like(step, *[self.new[x] for x in step.inputs])
 
     def result(self) -> Program:
         checks = [self.new[step] for step in self.program.steps if can_fail(step)]
         return Program.between(self.program.inputs, [self.new[y] for y in self.program.outputs], checks)
 
-    def _like_step(self, inputs: list[Symbol]) -> Symbol:
-        made = copy_of(self.step)
-        made.inputs, made.order = tuple(inputs), next_order()
-        self.originals[made] = self.originals[self.step]
+    def like(self, step: Symbol, *inputs: Symbol) -> Symbol:
+        """An old step, on new inputs of the same shapes."""
+        made = copy_of(step)
+        made.inputs, made.order = inputs, next_order()
+        self.originals[made] = self.originals[step]
         return made
 
     def make(self, op: Primitive, *inputs: Symbol, **attributes: Any) -> Symbol:
         """A new step, which profiles and drawings count as a part of the one that is being rewritten."""
-        made = self._like_step(list(inputs))
+        made = self.like(self.step, *inputs)
         made.op, made.attributes = op, attributes
         made.shape, made.dtype = op.infer(*inputs, **attributes)
         return made

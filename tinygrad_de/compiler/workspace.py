@@ -17,6 +17,7 @@ from tinygrad_de.compiler.expressions import (
     sliced,
     walk,
 )
+from tinygrad_de.compiler.factoring import UNCACHED
 from tinygrad_de.compiler.fusion import Timeline
 from tinygrad_de.compiler.layout import Habits
 from tinygrad_de.compiler.plan import Plan
@@ -25,7 +26,7 @@ from tinygrad_de.compiler.writing import overwritable
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT
-from tinygrad_de.ops.elementwise import ADD
+from tinygrad_de.ops.elementwise import ADD, CHAIN
 from tinygrad_de.ops.movement import EMBED, WINDOWS
 from tinygrad_de.programs.program import Program
 
@@ -102,6 +103,8 @@ class Workspace(ABC):
             return True  # All of those would stay in memory until then.
         if step.size >= LARGE and self._ends_a_product(step, value):
             return True
+        if step.size >= UNCACHED and step.op is ADD and self._is_slope(step, value):
+            return True
         if len(users) == 1:
             return not step.shape and bool(users[0].shape)
         if not step.shape:
@@ -119,6 +122,13 @@ class Workspace(ABC):
         if product is None or step.op is not ADD or self.only_user(product) is not step or value.expression.weight > 1:
             return False
         return len(self.users[step]) > 1 or self.users[step][0].op.family != "elementwise"
+
+    def _is_slope(self, step: Symbol, value: Value) -> bool:
+        """Whether a gradient is multiplied by it, and it can be computed long before, in place of several arrays."""
+        user = self.only_user(step)
+        if user is None or user.op is not CHAIN or user.inputs[1] is not step:
+            return False
+        return _large_reads(value) > 1 and self.timeline.can_join_earlier(value)
 
     def _stored_padded(self, step: Symbol) -> bool:
         """Store a value that is going to be padded straight into its frame, where its other users read it too."""
@@ -142,7 +152,9 @@ class Workspace(ABC):
         if type(found) is Scattered:
             if symbol.op is EMBED or found.background is not None:
                 self.padded[symbol] = found
-            found = self.values[symbol] = found.store(self.timeline, symbol.device, self.orders.get(symbol))
+            # Products add whole vectors only in their own layout. A copy afterwards costs far less than single lanes.
+            order = None if any(piece.reduced for piece in found.pieces) else self.orders.get(symbol)
+            found = self.values[symbol] = found.store(self.timeline, symbol.device, order)
         return found  # type: ignore[no-any-return]
 
     def stored(self, symbol: Symbol) -> Value:

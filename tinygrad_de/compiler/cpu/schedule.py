@@ -5,8 +5,9 @@ import itertools
 import math
 from typing import NamedTuple
 
-from tinygrad_de.compiler.cpu.tiles import TileAxis, best_tile, clashes
+from tinygrad_de.compiler.cpu.tiles import TileAxis, best_tile
 from tinygrad_de.compiler.expressions import cost_of, extent, remembered
+from tinygrad_de.compiler.layout import clashes
 from tinygrad_de.compiler.plan import REDUCTIONS, Kernel
 from tinygrad_de.machine.target import Target
 from tinygrad_de.ops import Shape
@@ -16,6 +17,7 @@ ANY_PARTS = 0
 _CYCLES_PER_THREAD = 3000  # Handing work to another core costs about a tenth of this.
 _BYTES_PER_CYCLE = 32
 _BYTES_BETWEEN_CORES = 4
+_STALL = 20  # Cycles that a load waits for a store which it overlaps only in part.
 _LARGEST_PANEL = 256 * 1024
 _WORTH_CODE = 1 << 15
 _CACHED = 96 * 1024
@@ -153,7 +155,8 @@ def _general(kernel: Kernel, traits: _Traits, lanes: int) -> tuple[Schedule, flo
         if traits.scattered[axis]:
             each += traits.scattered[axis] * min(lanes, sizes[axis]) / (3 if in_blocks(axis) else 1)
         ending = 4 * math.prod(sizes[:rank]) if axis >= rank else 0
-        return elements / sizes[axis] * (math.ceil(sizes[axis] / lanes) * each + 1) + ending
+        start = _STALL if axis in kernel.colliding and not traits.scattered[axis] else 1
+        return elements / sizes[axis] * (math.ceil(sizes[axis] / lanes) * each + start) + ending
 
     costs: dict[int | None, float] = {axis: cycles_along(axis) for axis in traits.allowed}
     costs[None] = elements * (arithmetic / 2 + 0.5)
@@ -203,7 +206,8 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
     itemsize = kernel.instructions[factors[0]].dtype.itemsize
     volumes = [extent(sizes, side) * itemsize for side in strides]
     outer = 0 if volumes[0] > volumes[1] else 1
-    if vector < rank and not strides[outer][vector] and volumes[1 - outer] > _CACHED:
+    cached = _LARGEST_PANEL if kernel.colliding else _CACHED  # Colliding results would stream past as well.
+    if vector < rank and not strides[outer][vector] and volumes[1 - outer] > cached:
         outer = 1 - outer
     order = sorted(range(rank), key=lambda axis: (not strides[outer][axis], not strides[1 - outer][axis]))
     depth = sum(bool(strides[outer][axis]) for axis in range(rank))

@@ -21,11 +21,6 @@ class TileAxis(NamedTuple):
     clashing: int
 
 
-def clashes(stride: int) -> bool:
-    """Rows that lie a multiple of 4 KB apart compete for one set of the cache."""
-    return stride > 0 and stride % 1024 == 0
-
-
 def _loads(axes: Sequence[TileAxis], shape: Sequence[int]) -> tuple[int, int]:
     left = right = 1
     for axis, n in zip(axes, shape):

@@ -22,9 +22,9 @@ from tinygrad_de.transforms import checkpoint
 
 __all__ = ["scaled_dot_product_attention"]
 
-_ROWS = 96
-"""A block of queries is a multiple of this, which the register tiles of every processor divide."""
-_STAIRS = 6
+_ROWS = 64
+"""A block of queries is a multiple of this, which fills whole vectors on every processor."""
+_STAIRS = 8
 """Causal blocks see up to this many different numbers of keys."""
 _LARGEST_BLOCK = 1 << 22
 _MOST_KEPT = 1 << 23
@@ -97,7 +97,7 @@ def _in_blocks(
     steps = Tensor(np.arange(length, dtype=np.int32), device=query.device) if is_causal else None
     wanted = max(scores // _LARGEST_BLOCK, _STAIRS if is_causal else 1)
     rows = _ROWS * math.ceil(length / wanted / _ROWS)
-    if rows >= length or length < 4 * _ROWS:
+    if rows >= length or length < 6 * _ROWS:
         return _block(scaled, key, value, masks, steps, dropout_p, grouped)
     block = checkpoint(_block) if scores > _MOST_KEPT else _block
     stair = rows * math.ceil(length / _STAIRS / rows)  # Few distinct lengths make few kernels to compile.
