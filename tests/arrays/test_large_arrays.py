@@ -96,3 +96,11 @@ def test_a_large_draw_starts_as_a_small_one():
         td.manual_seed(1)
         draws.append(td.rand(size).numpy()[:100])
     np.testing.assert_array_equal(*draws)
+
+
+@pytest.mark.parametrize("function", [lambda x: td.prod(x, 1), lambda x: td.cumprod(x, 1), td.tril])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gradients_keep_their_bits_once_they_are_compiled(function, dtype):
+    x = td.Tensor(1 + normal((900, 37), dtype) / 8, dtype=dtype)
+    first, *later = [td.grad(lambda x: td.square(function(x)).sum())(x).numpy() for _ in range(PATIENCE + 2)]
+    np.testing.assert_array_equal(later[-1], first)

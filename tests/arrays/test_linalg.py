@@ -355,3 +355,22 @@ def test_float32_matrices_keep_all_their_digits_whatever_their_condition(shape, 
     np.testing.assert_allclose(td.linalg.lstsq(a, b).solution.numpy(), inverse @ b, atol=1e-6)
     kept = np.linalg.pinv(exact, 0.01)
     np.testing.assert_allclose(td.linalg.pinv(a, 0.01).numpy(), kept, rtol=0, atol=2e-7 * abs(kept).max())
+
+
+@pytest.mark.parametrize("part", [np.asarray, np.tril, np.triu])
+def test_a_large_determinant_and_its_gradient(part, run):
+    a = part(np.random.default_rng(1).normal(size=(3, 100, 100)) / 30 + np.eye(100))
+    a[1, 0] *= -1
+    if part is np.asarray:
+        a[2] = np.roll(a[2], 1, 0)
+
+    def results(a):
+        functions = td.linalg.det, lambda a: td.linalg.slogdet(a).logabsdet
+        return td.linalg.det(a), *td.linalg.slogdet(a), *[td.grad(lambda a, f=f: f(a).sum())(a) for f in functions]
+
+    determinant, inverse = np.linalg.det(a), np.linalg.inv(a).mT
+    expected = determinant, *np.linalg.slogdet(a), determinant[:, None, None] * inverse, inverse
+    for ours, theirs in zip(run(results)(td.Tensor(a, dtype="float64")), expected, strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs, atol=1e-12)
+    a[0, 5] = 0
+    assert [x[0].item() for x in (td.linalg.det(a), *td.linalg.slogdet(a))] == [0, 0, -np.inf]

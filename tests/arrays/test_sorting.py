@@ -82,8 +82,7 @@ def test_many_short_lines_are_sorted_stably(dtype, run):
     x = awkward(dtype, (4000, 5, 2))
     rising = x.argsort(1, "stable")
     falling = 4 - x[:, ::-1].argsort(1, "stable")[:, ::-1]
-    found = run(lambda x: (td.argsort(x, 1), td.topk(x, 2, 1).indices, td.quantile(x, 0, 1, method="lower")))(
-        td.Tensor(x)
-    )
-    for ours, expected in zip(found, (rising, falling[:, :2], x.min(1))):
+    results = run(lambda x: (td.argsort(x, 1), td.topk(x, 2, 1).indices, td.quantile(x, 0, 1, method="lower")))
+    for ours, expected in zip(results(td.Tensor(x)), (rising, falling[:, :2], x.min(1))):
         np.testing.assert_array_equal(ours.numpy(), expected, strict=True)
+    assert run(lambda x: td.topk(x, 0, 1).indices)(td.Tensor(x)).shape == (4000, 0, 2)

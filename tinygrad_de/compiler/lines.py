@@ -27,8 +27,9 @@ def _items(r: Rewriter, x: Symbol, axis: int) -> list[Symbol]:
 
 def by_ranks(r: Rewriter, step: Symbol) -> Symbol | None:
     """Comparing all pairs takes no branch."""
-    if step.op is not ARGSORT or not has_short_lines(step.inputs[0].shape, axis := step.attributes["axis"]):
+    if step.op is not ARGSORT or not step.size or not has_short_lines(step.inputs[0].shape, step.attributes["axis"]):
         return None
+    axis = step.attributes["axis"]
     items, descending = _items(r, r.new[step.inputs[0]], axis), step.attributes.get("descending")
     ranks = [_number(r, rank) for rank in reversed(range(len(items)))]
     for early, late in itertools.combinations(range(len(items)), 2):

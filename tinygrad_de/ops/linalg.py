@@ -111,8 +111,8 @@ def solve(xp: Any, a: Array, b: Array, factors: Array | None = None, transposed:
     return _attempt(xp, general if factors is None else by_factors, _SINGULAR, a, b)
 
 
-def _inverse(xp: Any, a: Array) -> Array:
-    return solve(xp, a, xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape))
+def _inverse(xp: Any, a: Array, factors: Array | None = None) -> Array:
+    return solve(xp, a, xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape), factors)
 
 
 def _cholesky(xp: Any, a: Array) -> Array:
@@ -120,15 +120,22 @@ def _cholesky(xp: Any, a: Array) -> Array:
     return _attempt(xp, routine, "linalg.cholesky: the matrix is not positive definite", a)
 
 
-def _slogdet(xp: Any, a: Array) -> Array:
-    routine = stacks.slogdet if stacks.suits(xp, a) else xp.linalg.slogdet
-    return xp.stack(tuple(routine(a)), -1).astype(a.dtype, copy=False)
+def _sign_and_logarithm(xp: Any, a: Array, factors: Array | None) -> tuple[Array, Array]:
+    if factors is None:
+        return stacks.slogdet(a) if stacks.suits(xp, a) else tuple(xp.linalg.slogdet(a))
+    pivots = (factors if _triangle(xp, a) is None else a).diagonal(0, -2, -1).astype(np.float64)
+    exchanges = (factors[..., -1, :] > np.arange(1, a.shape[-1] + 1)).sum(-1)
+    return np.sign(pivots).prod(-1) * (-1) ** exchanges, np.log(abs(pivots)).sum(-1)
 
 
-def _det(xp: Any, a: Array) -> Array:
-    if not stacks.suits(xp, a):
+def _slogdet(xp: Any, a: Array, factors: Array | None = None) -> Array:
+    return xp.stack(_sign_and_logarithm(xp, a, factors), -1).astype(a.dtype, copy=False)
+
+
+def _det(xp: Any, a: Array, factors: Array | None = None) -> Array:
+    if factors is None and not stacks.suits(xp, a):
         return xp.linalg.det(a)
-    sign, logarithm = stacks.slogdet(a)
+    sign, logarithm = _sign_and_logarithm(xp, a, factors)
     return (sign * np.exp(logarithm)).astype(a.dtype)
 
 
@@ -151,9 +158,10 @@ def _cholesky_rule(m: Any, g: Array, lower: Array, a: Array) -> Array:
     return m.solve_triangular(lower.mT, m.solve_triangular(lower.mT, triangle, lower=False).mT, lower=False).mT
 
 
-# What `solve` can use again for the gradient. Only for large matrices on the CPU, and if `blas.is_available()`.
+# What the primitives that take `factors` can use again for their gradients, whose rules for `a` are the whole
+# derivative. Only for large matrices on the CPU, and if `blas.is_available()`.
 FACTOR = define("factor", "host", _factor, lambda a: Spec((*a.shape[:-2], a.shape[-1] + 1, a.shape[-1]), np.dtype("d")))
-INVERSE = define("inverse", "host", _inverse, like_first, lambda m, g, y, a: -(y.mT @ g @ y.mT))
+INVERSE = define("inverse", "host", _inverse, like_first, lambda m, g, y, *_: -(y.mT @ g @ y.mT), None)
 # The x for which a @ x = b, reading only one triangle of `a`. Both inputs have the same batch axes.
 SOLVE_TRIANGULAR = define(
     "solve_triangular",
@@ -169,16 +177,18 @@ SLOGDET = define(
     "slogdet",
     "host",
     _slogdet,
-    lambda a: Spec((*a.shape[:-2], 2), a.dtype),
-    lambda m, g, y, a: g[..., 1:, None] * m.inverse(a).mT,
+    lambda a, *_: Spec((*a.shape[:-2], 2), a.dtype),
+    lambda m, g, y, a, *factors: g[..., 1:, None] * m.inverse(a, *factors).mT,
+    None,
 )
 
 
-def _cofactors(xp: Any, a: Array, determinant: Array) -> Array:
+def _cofactors(xp: Any, a: Array, determinant: Array, factors: Array | None = None) -> Array:
     """det(a) a⁻ᵀ, and its limit where det(a) is 0: with a = U S Vᵀ, each singular value gives way to the others."""
     singular = (determinant == 0)[..., None, None]
     if not singular.any():
-        return determinant[..., None, None] * (_inverse(xp, a) if stacks.suits(xp, a) else xp.linalg.inv(a)).mT
+        is_plain = factors is None and not stacks.suits(xp, a)
+        return determinant[..., None, None] * (xp.linalg.inv(a) if is_plain else _inverse(xp, a, factors)).mT
     identity = xp.eye(a.shape[-1], dtype=a.dtype)
     u, values, vh = xp.linalg.svd(xp.where(singular & xp.isfinite(a), a, identity))
     others = xp.where(identity == 1, 1, values[..., None, :]).prod(-1) * xp.linalg.det(u @ vh)[..., None]
@@ -186,18 +196,19 @@ def _cofactors(xp: Any, a: Array, determinant: Array) -> Array:
     return xp.where(singular, (u * others[..., None, :]) @ vh, regular)
 
 
-def _cofactors_rule(m: Any, g: Array, y: Array, a: Array, determinant: Array) -> Array:
+def _cofactors_rule(m: Any, g: Array, y: Array, a: Array, determinant: Array, *factors: Array) -> Array:
     rows, columns = _places(m, a)
     trace = m.sum(y * g, axes=(a.ndim - 2, a.ndim - 1), keepdims=True)
-    return m.inverse(a).mT @ (m.where(rows == columns, trace, 0) - g.mT @ y)
+    return m.inverse(a, *factors).mT @ (m.where(rows == columns, trace, 0) - g.mT @ y)
 
 
 DET = define(
     "det",
     "host",
     _det,
-    lambda a: Spec(a.shape[:-2], a.dtype),
-    lambda m, g, y, a: g[..., None, None] * m.cofactors(a, y),
+    lambda a, *_: Spec(a.shape[:-2], a.dtype),
+    lambda m, g, y, a, *factors: g[..., None, None] * m.cofactors(a, y, *factors),
+    None,
 )
-# The determinant is given only to save computing it again, so the rule for `a` is the whole derivative.
-COFACTORS = define("cofactors", "host", _cofactors, like_first, _cofactors_rule, None)
+# As the factors are, the determinant is given only to save computing it again.
+COFACTORS = define("cofactors", "host", _cofactors, like_first, _cofactors_rule, None, None)

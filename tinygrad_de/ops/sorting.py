@@ -65,7 +65,8 @@ def _select(rows: np.ndarray, count: int, descending: bool) -> Array:
     bar = np.partition(winners, place, 1)[:, place, None]
     passed = np.flatnonzero(~(rows < bar if descending else rows > bar))
     row, column = np.divmod(passed[::-1] if descending else passed, length)
-    order = np.lexsort((rows[row, column], row))
+    by_value = _argsort(np, rows[row, column], 0)
+    order = by_value[_argsort(np, row[by_value], 0)]
     sizes = np.bincount(row, minlength=len(rows))[:, None]
     ends = sizes.cumsum(0)
     wanted = ends - 1 - np.arange(count) if descending else ends - sizes + np.arange(count)

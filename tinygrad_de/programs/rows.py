@@ -17,6 +17,7 @@ from tinygrad_de.programs.merging import Merged, Step, varies
 
 _ON_MATRICES = {
     "solve", "solve_triangular", "cholesky", "slogdet", "det", "cofactors", "eigh", "eigvalsh", "qr", "svd", "pinv",
+    "inverse", "factor",
 }  # fmt: skip
 _SAME_PLACES = ("elementwise", "transfer", "check")
 
@@ -203,6 +204,8 @@ def _keeps_rows_apart(step: Step) -> bool:
         return whole and not varies(*starts) and (starts[axis], attributes["steps"][axis]) == (0, 1)
     if step.op in ("concatenate", "cumsum", "argsort"):
         return bool(axis != attributes["axis"] % len(step.shape))
+    if step.op == "ranked":
+        return axis < len(step.shape) - 1
     if step.op in ("windows", "overlap_add"):
         return axis < min(len(first.shape), len(step.shape)) - len(attributes["strides"])
     if step.op in _ON_MATRICES:

@@ -39,10 +39,14 @@ def _solve_rule(
 SOLVE = define("solve", "host", linalg.solve, lambda a, b, *_, **__: Spec(b.shape, b.dtype), joint_rule=_solve_rule)
 
 
-def _solve_square(a: Tensor, b: Tensor) -> Tensor:
+def _factors(a: Tensor) -> list[Tensor]:
+    """Those of a large matrix, to serve both a result and its gradient."""
     can_factor = a.shape[-1] >= LARGE_ORDER and a.device == "cpu" and blas.is_available()
-    factors = [apply(FACTOR, a)] if can_factor else []
-    return apply(SOLVE, a, b, *factors, transposed=False)
+    return [apply(FACTOR, a)] if can_factor else []
+
+
+def _solve_square(a: Tensor, b: Tensor) -> Tensor:
+    return apply(SOLVE, a, b, *_factors(a), transposed=False)
 
 
 def square_matrices(a: TensorLike, operation: str) -> Tensor:
@@ -139,14 +143,16 @@ def inv(a: TensorLike) -> Tensor:
 @composite
 def slogdet(a: TensorLike) -> SlogdetResult:
     """The sign of the determinant and the logarithm of its size: 0 and -inf if singular, where there is no gradient."""
-    both = apply(SLOGDET, square_matrices(a, "slogdet"))
+    a = square_matrices(a, "slogdet")
+    both = apply(SLOGDET, a, *_factors(a))
     return SlogdetResult(detach(both[..., 0]), both[..., 1])
 
 
 @composite
 def det(a: TensorLike) -> Tensor:
     """The determinant. At a singular matrix it has its gradient, but a second derivative raises LinAlgError."""
-    return apply(DET, square_matrices(a, "det"))
+    a = square_matrices(a, "det")
+    return apply(DET, a, *_factors(a))
 
 
 @composite
