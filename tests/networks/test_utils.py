@@ -133,3 +133,13 @@ def zeroed():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises((ValueError, AttributeError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("normalise", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_a_write_to_a_normalised_weight_is_refused_and_not_lost(normalise):
+    layer = normalise(nn.Linear(3, 2)).eval()
+    before = layer.weight.tolist()
+    for write in (nn.init.zeros_, lambda weight: weight.data[0].assign(td.zeros(3))):
+        with pytest.raises(RuntimeError, match=r"Linear\.weight is computed from other parameters"):
+            write(layer.weight)
+    assert layer.weight.tolist() == before

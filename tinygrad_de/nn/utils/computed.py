@@ -7,11 +7,13 @@ nothing.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.nn.containers import ModuleDict
 from tinygrad_de.nn.module import Module, Parameter
+from tinygrad_de.writes.parts import Move
+from tinygrad_de.writes.ties import tied
 
 
 class Formula(NamedTuple):
@@ -37,16 +39,32 @@ def parameter_of(operation: str, module: Module, name: str) -> Parameter:
     return parameter
 
 
+class _Unwritable(Move):
+    """Ties a computed weight to a parameter, so that a write to it is refused and not lost."""
+
+    def take(self, source: Tensor, argument: Any, shape: Any) -> NoReturn:
+        raise RuntimeError(_refusal(argument))
+
+    def lift(self, part: Any, argument: Any, *_: Any) -> NoReturn:
+        raise RuntimeError(_refusal(argument))
+
+
+_UNWRITABLE = _Unwritable()
+
+
+def _refusal(weight: str) -> str:
+    return f"{weight} is computed from other parameters. Change those, or remove the normalisation first"
+
+
 def _computed(name: str) -> property:
     def get(module: Any) -> Any:
         formula = module._formulas[name]
-        return formula.compute(module.training, *formula.tensors(module))
+        tensors = formula.tensors(module)
+        weight = formula.compute(module.training, *tensors)
+        return tied(weight, tensors[0], _UNWRITABLE, f"{type(module).__name__}.{name}")
 
     def refuse(module: Module, _: object) -> None:
-        raise AttributeError(
-            f"{type(module).__name__}.{name} is computed from other parameters. "
-            "Change those, or remove the normalisation first"
-        )
+        raise AttributeError(_refusal(f"{type(module).__name__}.{name}"))
 
     return property(get, refuse)
 
