@@ -5,8 +5,10 @@ Figures are medians over epochs, shuffling included, compiling left out. The con
 
 import contextlib
 import copy
+import functools
 import os
 import time
+import timeit
 
 import numpy as np
 
@@ -102,10 +104,33 @@ def fit_overhead():
         yield figure(name, "ms", 1e3 * ours, 1e3 * theirs, "a jitted loop")
 
 
+class Examples:
+    def __init__(self, count):
+        self.images, self.labels = GENERATOR.random((count, 1, 16, 16), "float32"), GENERATOR.integers(10, size=count)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, row):
+        return self.images[row], self.labels[row]
+
+
+def loading():
+    import torch
+
+    dataset = Examples(4000)
+    loaders = [kind(dataset, 32, shuffle=True) for kind in (td.DataLoader, torch.utils.data.DataLoader)]
+    rounds = [[timeit.timeit(functools.partial(list, loader), number=1) for loader in loaders] for _ in range(9)]
+    ours, theirs = np.median(rounds, axis=0)
+    yield figure(
+        "DataLoader, an epoch of a dataset: 4000 examples in batches of 32", "ms", 1e3 * ours, 1e3 * theirs, "PyTorch"
+    )
+
+
 def pattern_by_pattern():
     ours, theirs = against_jax(epochs=15)
     name = f"fit, an epoch of Net-2: {USPS_SIZE} examples one by one"
     yield figure(name, "ms", 1e3 * ours, 1e3 * theirs, "JAX's `lax.scan`")
 
 
-FIGURES = {"fit overhead": fit_overhead, "pattern by pattern": pattern_by_pattern}
+FIGURES = {"fit overhead": fit_overhead, "pattern by pattern": pattern_by_pattern, "loading": loading}

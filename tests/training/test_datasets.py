@@ -1,6 +1,7 @@
 """Datasets, iterables and tables as the data of `DataLoader` and `fit`."""
 
 import threading
+import time
 
 import numpy as np
 import pandas as pd
@@ -80,6 +81,7 @@ def test_the_next_batches_load_in_the_meantime_but_no_more_and_errors_arrive_in_
 
     def read(row):
         rows.append(row)
+        time.sleep(0.001)  # Quicker batches are not worth a thread.
         if row == 2:
             third.set()
         return 1 / (row - 4)

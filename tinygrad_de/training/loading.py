@@ -172,7 +172,7 @@ def _own_arrays(item: Any) -> Any:
     if kind is np.ndarray:  # These two come first for speed: they are nearly all that a dataset gives.
         return item.copy()
     if kind is tuple:
-        return tuple([part if isinstance(part, _IMMUTABLE) else _own_part(part) for part in item])
+        return tuple([part.copy() if type(part) is np.ndarray else _own_part(part) for part in item])
     if isinstance(item, Mapping):
         return {key: _own_part(part) for key, part in item.items()}
     if isinstance(item, tuple | list):
@@ -182,6 +182,8 @@ def _own_arrays(item: Any) -> Any:
 
 
 def _own_part(part: Any) -> Any:
+    if isinstance(part, _IMMUTABLE):
+        return part
     if isinstance(part, list) and all(np.isscalar(leaf) for leaf in flatten(part)[0]):
         return np.array(part)
     return _own_arrays(part)

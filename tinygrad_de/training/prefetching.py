@@ -3,6 +3,7 @@
 import collections
 import itertools
 import random as python_random
+import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
@@ -15,6 +16,7 @@ END = object()
 """What a job returns when its stream has ended."""
 
 _AHEAD = 2  # Batches for each thread.
+_WORTH_A_THREAD = 5e-4  # Seconds. Handing a quicker batch over costs more than it hides.
 
 
 def foreign_random_state() -> tuple[Any, Any]:
@@ -29,15 +31,21 @@ def set_foreign_random_state(state: tuple[Any, Any]) -> None:
 
 
 def prefetched(jobs: Iterator[Callable[[], Any]], workers: int) -> Iterator[Any]:
-    """Each job's result, in order. The first runs here, which shows whether the jobs draw from `td.random`."""
-    results = itertools.takewhile(lambda result: result is not END, (job() for job in jobs))
-    if not workers:
-        yield from results
-        return
-    own = random.STATE.item()
-    batch = next(results, END)
-    if batch is not END and random.STATE.item() != own:  # Threads would race the caller's dropout for these numbers.
-        yield from itertools.chain([batch], results)
+    """Each job's result, in order. They run here until one takes long, and from then on in threads.
+
+    Jobs that draw from `td.random` all run here: threads would race the caller's dropout for those numbers.
+    """
+    for job in jobs:
+        state, start = random.STATE.item(), time.perf_counter()
+        batch = job()
+        if batch is END:
+            return
+        if random.STATE.item() != state:
+            workers = 0
+        if workers and time.perf_counter() - start > _WORTH_A_THREAD:
+            break
+        yield batch
+    else:
         return
     pool = futures.ThreadPoolExecutor(workers, "DataLoader")
     pending: collections.deque[futures.Future[Any]] = collections.deque()
