@@ -206,25 +206,29 @@ class Pausable:
 _PAUSED: ContextVar[Any] = ContextVar("paused", default=None)
 
 
-def paused(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+def paused(function: Callable[..., R], *args: Any) -> R:
     """Call a function at full speed, where only `resumed` code needs watching. From Python 3.12 that saves nothing."""
     active = sys.gettrace()
     if sys.version_info >= (3, 12) or not isinstance(getattr(active, "__self__", None), Pausable):
-        return function(*args, **kwargs)
-    return _switched(None, active, function, args, kwargs)
+        return function(*args)
+    token = _PAUSED.set(active)
+    sys.settrace(None)
+    try:
+        return function(*args)
+    finally:
+        sys.settrace(active)
+        _PAUSED.reset(token)
 
 
 def resumed(function: Callable[..., R], *args: Any) -> R:
     """Call users' code from inside `paused`."""
     waiting = _PAUSED.get()
-    return function(*args) if waiting is None else _switched(waiting, None, function, args, {})
-
-
-def _switched(active: Any, waiting: Any, function: Callable[..., R], args: Any, kwargs: Any) -> R:
-    previous, token = sys.gettrace(), _PAUSED.set(waiting)
-    sys.settrace(active)
+    if waiting is None:
+        return function(*args)
+    previous, token = sys.gettrace(), _PAUSED.set(None)
+    sys.settrace(waiting)
     try:
-        return function(*args, **kwargs)
+        return function(*args)
     finally:
         sys.settrace(previous)
         _PAUSED.reset(token)

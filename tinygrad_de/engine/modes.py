@@ -146,14 +146,16 @@ def call_in_scope(kind: str, subject: Any, function: Callable[..., R], args: Any
         MODE.reset(token)
 
 
-def unwatched(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+def unwatched(function: Callable[..., R], *args: Any) -> R:
     """Call a function that runs users' code only by `cpython.resumed`. In a trace, that is several times quicker."""
     trace = current_mode().trace
-    if trace is None:
-        return function(*args, **kwargs)
+    return function(*args) if trace is None else paused(_at_one_site, trace, function, args, {})
+
+
+def _at_one_site(trace: Any, function: Callable[..., R], args: Any, kwargs: Any) -> R:
     outer, trace.site = trace.site, trace.site or user_site()
     try:
-        return paused(function, *args, **kwargs)
+        return function(*args, **kwargs)
     finally:
         trace.site = outer
 
@@ -163,7 +165,7 @@ def call_own_code(function: Callable[..., R], args: Any, kwargs: Any) -> R:
     trace = current_mode().trace
     if trace is None or trace.site is not None or not _runs_no_user_code((*args, *kwargs.values())):
         return function(*args, **kwargs)
-    return unwatched(function, *args, **kwargs)
+    return paused(_at_one_site, trace, function, args, kwargs)
 
 
 def _runs_no_user_code(arguments: Iterable[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -9,9 +10,9 @@ from typing import Any
 
 from numpy import ndarray
 
-from tinygrad_de.engine.dispatch import apply, promote, recorded, suited
+from tinygrad_de.engine.dispatch import apply, apply_elementwise, promote, recorded, suited
 from tinygrad_de.engine.graph import Node
-from tinygrad_de.engine.modes import current_mode
+from tinygrad_de.engine.modes import call_own_code, current_mode
 from tinygrad_de.engine.sweep import ON_TENSORS, Namespace, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.native.choice import native
@@ -50,6 +51,8 @@ def apply_pointwise(op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor
 
 def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
     """`apply_pointwise`, with promotion and broadcasting."""
+    if current_mode().trace is not None:
+        return call_own_code(functools.partial(apply_elementwise, op), operands, {})
     return apply_pointwise(op, *suited(op, operands))
 
 

@@ -70,6 +70,8 @@ class Lookup(Ledger):
             return self.read(Attributes, owner) if issubclass(type(Attributes.get(owner, None)), dict) else UNKNOWN
         if issubclass(kind, ModuleType):
             self._meet_module(owner, name)
+            if kind is ModuleType and name in vars(owner):
+                return self.read(Item, self.read(Attributes, owner), name)
         member = Member.get(kind, name)
         self.know_class(kind)
         if hasattr(type(member), "__set__") and hasattr(type(member), "__get__"):
@@ -80,7 +82,8 @@ class Lookup(Ledger):
             # C code may make a new object each time, which then says nothing about when the owner has changed.
             is_kept = same(Field.get(owner, name), Field.get(owner, name))
             return self.read(Field, owner, name) if is_kept else self.used(owner)
-        if type(Member.get(kind, "__getattribute__")) is FunctionType:
+        runs_code = type(kind.__getattribute__) is FunctionType
+        if runs_code:
             self.use(owner)  # Its code runs, and asks `object` for what it needs.
         has_table = kind.__dictoffset__ or issubclass(kind, threading.local)
         value = self.read(Item, self.read(Attributes, owner), name) if has_table else ABSENT
@@ -89,7 +92,7 @@ class Lookup(Ledger):
             if id(owner) in self.found and (place := self.places.get((id(kind), Member, name))):
                 self.inherited[id(owner), name] = owner, place
             value = self._bound(value, owner, kind)
-        return self.used(value) if type(Member.get(kind, "__getattribute__")) is FunctionType else value
+        return self.used(value) if runs_code else value
 
     def _meet_module(self, module: ModuleType, name: str) -> None:
         if id(module) not in self.found:

@@ -23,6 +23,7 @@ class Trust(enum.Enum):
     MUTED = "not watched, nor is anything that it calls: logging, and the interpreter's housekeeping"
 
 
+_NOT_WATCHED = (Trust.TRUSTED, Trust.MUTED)
 _OWN_FOLDERS = ("nn", "optim", "training", "distributed.parallel", "distributions", "models", "transforms.custom")
 _OWN = tuple(f"{PACKAGE}.{name}." for name in (*_OWN_FOLDERS, "jitting.jitted"))
 _ARRAYS = (f"{PACKAGE}.arrays.", f"{PACKAGE}.nn.functional.")
@@ -71,7 +72,7 @@ def trust_in(namespace: Mapping[str, Any]) -> Trust:
 
 
 def is_watched(function: Any) -> bool:
-    return type(function) is FunctionType and trust_in(function.__globals__) not in (Trust.TRUSTED, Trust.MUTED)
+    return type(function) is FunctionType and trust_of(function.__globals__.get("__name__")) not in _NOT_WATCHED
 
 
 def is_array_function(function: Any) -> bool:
@@ -88,7 +89,8 @@ def names_its_arguments(function: Any) -> bool:
     return not function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
 
 
-def is_foreign_array(kind: type) -> bool:
+@functools.lru_cache(maxsize=512)
+def is_foreign_array(kind: Any) -> bool:
     return hasattr(kind, "__array__") and str(kind.__module__).startswith(("pandas", "torch", "jax"))
 
 

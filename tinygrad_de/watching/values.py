@@ -27,14 +27,17 @@ LONG = 64
 
 def is_atom(value: Any, depth: int = 0) -> bool:
     """Whether a value can never change, and holds nothing that can."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in PLAIN:
         return True
     if kind is tuple or kind is frozenset or kind is slice:
         return depth < MAX_DEPTH and all_atoms(parts_of(value), depth + 1)
-    if issubclass(kind, int) and not kind.__dictoffset__:
-        return True
-    return issubclass(kind, _OTHER_ATOMS)
+    return _is_atomic(kind)
+
+
+@functools.lru_cache(maxsize=512)
+def _is_atomic(kind: Any) -> bool:
+    return issubclass(kind, _OTHER_ATOMS) or (issubclass(kind, int) and not kind.__dictoffset__)
 
 
 def all_atoms(values: Any, depth: int = 0) -> bool:
