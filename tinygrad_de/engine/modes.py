@@ -165,7 +165,8 @@ def call_own_code(function: Callable[..., R], args: Any, kwargs: Any) -> R:
     trace = current_mode().trace
     if trace is None or trace.site is not None or not _runs_no_user_code((*args, *kwargs.values())):
         return function(*args, **kwargs)
-    return paused(_at_one_site, trace, function, args, kwargs)
+    result: R = paused(_at_one_site, trace, function, args, kwargs)
+    return result
 
 
 def _runs_no_user_code(arguments: Iterable[Any]) -> bool:

@@ -27,7 +27,7 @@ class Lookup(Ledger):
 
     def attribute(self, owner: Any, name: str) -> Any:
         """`owner.name`. If that runs Python code, the result is UNKNOWN and the code is watched in its turn."""
-        kind = type(owner)
+        kind: Any = type(owner)
         if owner is UNKNOWN:
             return self.any_attribute("" if name == "__dict__" else name, "read")
         if kind is str and name.startswith("format"):  # A field such as "{0.rate}" reads an attribute.
@@ -140,20 +140,17 @@ class Lookup(Ledger):
         """
         while (done := self._names.get((name, action), 0)) < len(self._exposed):
             self._names[name, action], owner = done + 1, self._exposed[done]
+            kind: Any = type(owner)
             table = Attributes.get(owner, None)
             has_name = table is not ABSENT and name in table
             if action == "write":
-                if has_name or not issubclass(type(owner), type | ModuleType):
+                if has_name or not issubclass(kind, type | ModuleType):
                     self.store_attribute(owner, name)
             elif not name:
                 self.open(owner)
-            elif (
-                has_name
-                or action == "probe"
-                or Member.get(owner if type(owner) is type else type(owner), name) is not ABSENT
-            ):
+            elif has_name or action == "probe" or Member.get(owner if kind is type else kind, name) is not ABSENT:
                 self.use(self.attribute(owner, name))
-            elif purity.is_foreign_array(type(owner)):
+            elif purity.is_foreign_array(kind):
                 self.attribute(owner, name)
         return UNKNOWN
 

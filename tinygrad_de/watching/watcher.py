@@ -129,7 +129,7 @@ class Watcher(Lookup):
             self.refuse(reason, function if culprit is None else culprit)
 
     def _seen_in_object(self, value: Any) -> list[Any]:
-        kind = type(value)
+        kind: Any = type(value)
         if (issubclass(kind, Tensor) and not kind.__dictoffset__) or value is vars(builtins):
             return []
         if kind in weakref.ProxyTypes:
