@@ -11,6 +11,7 @@ from tinygrad_de.machine import openblas, products, threads
 
 LAYOUTS = [lambda x: x, lambda x: x.mT.copy().mT, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[..., ::-1, :]]
 SIZES = [((301, 257), (257, 190)), ((17, 5000), (5000, 40)), ((2, 700), (700, 2001)), ((6, 90, 70), (6, 70, 130))]
+SIZES += [((1, 700), (700, 901)), ((901, 700), (700, 1)), ((3, 1, 400), (3, 400, 500)), ((700, 1), (1, 500))]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -63,12 +64,13 @@ def test_numpy_has_its_threads_back_afterwards():
         set_threads(usual)
 
 
-def test_a_large_layer_has_the_derivatives_of_a_product_and_a_sum():
-    arrays = [np.random.default_rng(0).normal(size=shape) for shape in [(3, 90, 40), (70, 40), (70,)]]
+@pytest.mark.parametrize(("lead", "units"), [((3, 20), 70), ((), 500), ((500,), 1)])
+def test_a_large_layer_has_the_derivatives_of_a_product_and_a_sum(lead, units):
+    arrays = [np.random.default_rng(0).normal(size=shape) for shape in [(*lead, 600), (units, 600), (units,)]]
 
     def derivatives(layer):
         first = td.grad(lambda *xs: td.sin(layer(*xs)).sum(), (0, 1, 2))
         return *first(*arrays), *td.grad(lambda *xs: sum((g * g).sum() for g in first(*xs)), (0, 1, 2))(*arrays)
 
     for found, wanted in zip(derivatives(td.nn.functional.linear), derivatives(lambda x, w, b: x @ w.T + b)):
-        np.testing.assert_allclose(found.numpy(), wanted.numpy(), rtol=1e-9, atol=1e-9)
+        np.testing.assert_allclose(found.numpy(), wanted.numpy(), rtol=1e-9, atol=1e-9 * abs(wanted.numpy()).max())

@@ -14,8 +14,7 @@ from tinygrad_de.engine.dispatch import apply, recorded
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, wrap
-from tinygrad_de.ops import Primitive, Spec
-from tinygrad_de.ops.elementwise import ADD
+from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.indexing import GATHER, PUT, SCATTER_ONTO
 from tinygrad_de.ops.movement import LARGE, RESHAPE, SLICE, UPDATE
 from tinygrad_de.ops.primitive import Block
@@ -33,20 +32,6 @@ def apply_over(op: Primitive, x: Tensor, *others: Tensor, known_holders: int = 0
     values = [x._value, *[other._value for other in others]]
     quiet_context().run(op.overwrite, np, *values, **attributes)
     return recorded(op, [x._node, *[other._node for other in others]], values, x._value, attributes, mode)
-
-
-def add_onto_product(product: Tensor, bias: Tensor) -> Tensor:
-    """product + bias, for a product that was just made, and that nobody else has. No rule needs its values."""
-    value, other, mode = product._value, bias._value, current_mode()
-    if not (mode.plain and type(value) is np.ndarray is type(other) and value.dtype is other.dtype):
-        return product + bias
-    quiet_context().run(np.add, value, other, value)
-    spec = Spec(value.shape, value.dtype)
-    if product._node is not None:
-        product._node.output = spec
-    result = recorded(ADD, [product._node, bias._node], [spec, other], spec, {}, mode)
-    result._value = value
-    return result
 
 
 def _is_private(x: Tensor, known_holders: int) -> bool:

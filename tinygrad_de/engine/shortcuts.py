@@ -12,18 +12,19 @@ import numpy as np
 from numpy import ndarray
 
 from tinygrad_de.backends.cpu import has_nan, quiet_context
-from tinygrad_de.engine.dispatch import apply, apply_elementwise
+from tinygrad_de.engine.dispatch import apply, apply_elementwise, recorded
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.graph import LEAF, Node
 from tinygrad_de.engine.in_place import gradients_in_place, suits_in_place
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.sweep import Namespace, Pending, input_gradients, needed_inputs, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
-from tinygrad_de.ops import Primitive
-from tinygrad_de.ops.contraction import CONTRACT, Labels
-from tinygrad_de.ops.elementwise import INTEGER_ONLY
+from tinygrad_de.ops import Primitive, Spec
+from tinygrad_de.ops.contraction import CONTRACT, ONE_THREAD, Labels, large_product
+from tinygrad_de.ops.elementwise import ADD, INTEGER_ONLY
 from tinygrad_de.ops.indexing import GATHER, PUT
 from tinygrad_de.ops.movement import LARGE, PICK, SLICE, TRANSFER, UPDATE, slice_key
+from tinygrad_de.ops.reduction import LONG
 
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _NUMBERS, _FLOATS = (float, int), (FLOAT32, FLOAT64)
@@ -102,6 +103,21 @@ def contracted(a: Tensor, b: Tensor, labels: Labels) -> Tensor:
     result._node = result._origin = result._history = None
     if mode.recording and ((left is not None and left.tracked) or (right is not None and right.tracked)):
         result._node = Node(CONTRACT, (left, right), (x, y), output, {"labels": labels}, mode.scope)
+    return result
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor, labels: Labels) -> Tensor:
+    """`contracted(x, weight, labels) + bias`, for a matrix `weight` that meets the last axis of `x`, and one row."""
+    mode, rows, matrix, row = current_mode(), x._value, weight._value, bias._value
+    if rows.size * row.size <= ONE_THREAD or not (mode.plain and type(rows) is type(matrix) is type(row) is ndarray):
+        return contracted(x, weight, labels) + bias
+    if row.dtype is not rows.dtype or not rows.flags.c_contiguous or rows.shape[-1] > 2 * LONG:
+        return contracted(x, weight, labels) + bias
+    # The product adds onto the bias, so it never exists alone. No rule needs it.
+    spec, right = Spec((*rows.shape[:-1], row.size), row.dtype), matrix if labels[1][0] == labels[0][-1] else matrix.T
+    product = recorded(CONTRACT, (x._node, weight._node), (rows, matrix), spec, {"labels": labels}, mode)
+    result = recorded(ADD, (product._node, bias._node), (spec, row), spec, _NO_ATTRIBUTES, mode)
+    result._value = quiet_context().run(large_product(), rows.reshape(-1, len(right)), right, row).reshape(spec.shape)
     return result
 
 

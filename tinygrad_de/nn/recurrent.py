@@ -11,7 +11,7 @@ from tinygrad_de.arrays.creation import arange, ones, zeros
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.joining import concatenate, split, stack
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import MANY_OPS, WINDOWED, native
 from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, checked_lengths, one_of
@@ -28,19 +28,22 @@ _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 def _step(kind: str, weight: Tensor, bias: Tensor | None, state: State, from_input: Tensor) -> tuple[State, Tensor]:
     """The next state and the output, from the state and the projected input."""
-    from_hidden = F.linear(state[0], weight, bias)
+    state = _gated(from_input, F.linear(state[0], weight, bias), kind, state)
+    return state, state[0]
+
+
+@native(MANY_OPS)
+def _gated(from_input: Tensor, from_hidden: Tensor, kind: str, state: State) -> State:
     if kind == "lstm":
         write, keep, new, read = split(from_input + from_hidden, 4, axis=-1)
         memory = F.sigmoid(keep) * state[1] + F.sigmoid(write) * F.tanh(new)
-        state = F.sigmoid(read) * F.tanh(memory), memory
-    elif kind == "gru":
+        return F.sigmoid(read) * F.tanh(memory), memory
+    if kind == "gru":
         x, h = split(from_input, 3, axis=-1), split(from_hidden, 3, axis=-1)
         reset, keep = F.sigmoid(x[0] + h[0]), F.sigmoid(x[1] + h[1])
         new = F.tanh(x[2] + reset * h[2])
-        state = (new + keep * (state[0] - new),)
-    else:
-        state = ((F.tanh if kind == "tanh" else F.relu)(from_input + from_hidden),)
-    return state, state[0]
+        return (new + keep * (state[0] - new),)
+    return ((F.tanh if kind == "tanh" else F.relu)(from_input + from_hidden),)
 
 
 def _masked_step(kind: str, weight: Tensor, bias: Tensor | None, state: State, row: State) -> tuple[State, Tensor]:

@@ -18,7 +18,7 @@ from tinygrad_de.ops.reduction import LONG
 
 Labels: TypeAlias = tuple[Shape, Shape, Shape]
 _first = operator.itemgetter(0)
-_ONE_THREAD = 1 << 18
+ONE_THREAD = 1 << 18
 """Up to so many multiply-adds, OpenBLAS leaves its threads asleep."""
 
 
@@ -96,7 +96,7 @@ def _product_in_parts(a: Array, b: Array) -> Array:
 
 
 @functools.cache
-def _large_product() -> Callable[[Array, Array], Array]:
+def large_product() -> Callable[..., Array]:
     from tinygrad_de.machine.products import product
 
     return product
@@ -104,7 +104,7 @@ def _large_product() -> Callable[[Array, Array], Array]:
 
 def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
     left, right, result = labels
-    if len(left) == len(right) == len(result) == 2 and a.size > 1 < b.size and a.size * b.size <= _ONE_THREAD:
+    if len(left) == len(right) == len(result) == 2 and a.size > 1 < b.size and a.size * b.size <= ONE_THREAD:
         if result[0] in right:
             a, b, left, right = b, a, right, left
         if result[0] not in right and result[1] not in left:  # Two small matrices, which need no plan.
@@ -122,8 +122,8 @@ def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
         product = a * b
     elif terms > 2 * LONG and a.dtype == np.float32:
         product = _product_in_parts(a, b)
-    elif xp is np and a.size * b.shape[-1] > _ONE_THREAD and a.dtype.kind == "f" and a.shape[-2] > 1 < b.shape[-1]:
-        product = _large_product()(a, b) if terms > 1 else a * b
+    elif xp is np and a.size * b.shape[-1] > ONE_THREAD and a.dtype.kind == "f":
+        product = large_product()(a, b)
     else:
         product = a.dot(b) if a.ndim == 2 else a @ b
     product = product if shape is None else product.reshape(shape)

@@ -5,9 +5,11 @@ import math
 from collections.abc import Iterable
 
 from tinygrad_de.arrays.elementwise import add, clip, maximum, minimum, sqrt, where
+from tinygrad_de.engine.dispatch import scalar
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.engine.tracing import StandIn
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.optim.groups import checked_number, distinct_tensors
 
 
@@ -30,13 +32,20 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     pairs = _with_gradients("clip_grad_norm_", parameters, "max_norm", max_norm)
     if not norm_type > 0:
         raise ValueError(f"clip_grad_norm_: norm_type must be above 0, such as 2 or math.inf, got {norm_type!r}")
-    # In float64, because the gradients that most need clipping are those whose squares overflow float32.
-    grads = [grad.astype(FLOAT64) for _, grad in pairs if grad.size]
+    grads = [grad for _, grad in pairs if grad.size]
     if not grads:
         return Tensor(0.0)
-    device = grads[0].device
-    unit = None
-    if norm_type != 2 or any(grad.dtype == FLOAT64 for _, grad in pairs):  # Their powers may overflow float64 too.
+    clipped = _clipped_natively if sum(grad.size for grad in grads) >= MANY_OPS else _clipped
+    norm, results = clipped(grads, max_norm if isinstance(max_norm, Tensor) else scalar(max_norm, FLOAT64), norm_type)
+    for grad, result in zip(grads, results):
+        grad.assign(result)
+    return norm.astype(pairs[0][1].dtype)
+
+
+def _clipped(given: list[Tensor], max_norm: Tensor, norm_type: float) -> tuple[Tensor, list[Tensor]]:
+    # In float64, because the gradients that most need clipping are those whose squares overflow float32.
+    grads, device, unit = [grad.astype(FLOAT64) for grad in given], given[0].device, None
+    if norm_type != 2 or any(grad.dtype == FLOAT64 for grad in given):  # Their powers may overflow float64 too.
         largest = functools.reduce(maximum, [abs(grad).max().to(device) for grad in grads])
         unit = where((largest > 0) & (largest < math.inf), largest, 1)
         grads = [grad / unit.to(grad.device) for grad in grads]
@@ -48,9 +57,10 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
         norm = sqrt(total) if norm_type == 2 else total ** (1 / norm_type)
         norm = norm if unit is None else norm * unit
     factor = minimum(max_norm / (norm + 1e-6), 1)
-    for _, grad in pairs:
-        grad.assign(grad * factor.astype(grad.dtype).to(grad.device))
-    return norm.astype(pairs[0][1].dtype)
+    return norm, [grad * factor.astype(grad.dtype).to(grad.device) for grad in given]
+
+
+_clipped_natively = native()(_clipped)
 
 
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:

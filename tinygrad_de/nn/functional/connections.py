@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.joining import tile
 from tinygrad_de.engine.dispatch import apply
-from tinygrad_de.engine.in_place import add_onto_product
 from tinygrad_de.engine.modes import composite
-from tinygrad_de.engine.shortcuts import contracted
+from tinygrad_de.engine.shortcuts import affine, contracted
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
 from tinygrad_de.native.rounding import round_sides, with_sides
@@ -41,7 +40,7 @@ from tinygrad_de.nn.functional.arguments import (
 from tinygrad_de.nn.functional.padding import NUMPY_MODES, Widths, pad_last, padding_widths, spans, window_counts
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT, Labels
-from tinygrad_de.ops.movement import LARGE, OVERLAP_ADD, RESHAPE, WINDOWS
+from tinygrad_de.ops.movement import OVERLAP_ADD, RESHAPE, WINDOWS
 
 __all__ = [
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear",
@@ -75,8 +74,8 @@ def _dense(name: str, x: Any, weight: Any, bias: Any, transposed: bool) -> Tenso
     if bias is None:
         return contracted(x, weight, _dense_labels(name, x._value.shape, weight._value.shape, None, transposed))
     bias = as_tensor(bias)
-    y = contracted(x, weight, _dense_labels(name, x._value.shape, weight._value.shape, bias._value.shape, transposed))
-    return y + bias if y._value.size < LARGE else add_onto_product(y, bias)
+    labels = _dense_labels(name, x._value.shape, weight._value.shape, bias._value.shape, transposed)
+    return affine(x, weight, bias, labels)
 
 
 @composite
