@@ -198,12 +198,14 @@ class Guards:
 
     def _sifted(self, place: Place, owner: str) -> None:
         """The test is slow, and is needed only where an attribute is new, has another type, or is a container."""
-        source, table = self.source, place.owner
+        source, table, known = self.source, place.owner, self.recording.watcher.places
         owner = self._table(table)
         if id(table) not in self._doubts:
             doubts = [f"(*{owner},) != {source.constant(tuple(table))}"]
             for name, value in table.items():
-                held = f"{owner}[{source.constant(name)}]"
+                held, item = f"{owner}[{source.constant(name)}]", known.get((id(table), places.Item, name))
+                if item is not None and item.read:  # It has a guard of its own.
+                    continue
                 if built_in_base(value) is None:
                     doubts.append(f"type({held}) is not {source.constant(type(value))}")
                 elif is_atom(value):
