@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -219,3 +220,16 @@ def test_the_views_of_an_aligned_array_refer_to_it():
     array = aligned_empty((30, 40), np.dtype("float32"))
     assert array.ctypes.data % 64 == 0
     assert all(view.base is array for view in (array[2:], array.T[1], array.reshape(-1)[::2], array.view("int32")))
+
+
+def test_a_step_that_keeps_coming_copies_no_large_parameter_or_state():
+    model = td.nn.Linear(100, 100)
+    optimizer, places = td.optim.Adam(model.parameters()), []
+    for _ in range(choice.PATIENCE + 3):
+        optimizer.zero_grad()
+        loss = model(td.ones((3, 100))).sum()
+        loss.backward()
+        optimizer.step()
+        tensors = [*model.parameters(), optimizer.param_groups[0].states[-1]["square"]]
+        places.append([weakref.ref(x._value) for x in tensors])
+    assert all(before() is after() is not None for before, after in zip(*places[-2:]))

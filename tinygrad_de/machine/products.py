@@ -158,7 +158,7 @@ def product(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None) -> np.
 
 def _by_numpy(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     result: np.ndarray = a * b if a.shape[-1] == 1 else a @ b
-    return result if bias is None else np.add(result, bias, result)  # type: ignore[no-any-return]
+    return result if bias is None else np.add(result, bias, result)
 
 
 def _orientation(shape: Sizes, strides: Sizes, itemsize: int) -> tuple[int, int] | None:

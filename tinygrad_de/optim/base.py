@@ -193,13 +193,16 @@ def _update_all(
             grad = None if (cell := gradient_cell(parameter)) is None else read(cell)
         if grad is None:
             continue
-        value = parameter._value
-        if type(value) is not np.ndarray or type(grad) is not np.ndarray:
+        # No variable may hold a value, or the updater would have to copy it.
+        if type(parameter._value) is not np.ndarray or type(grad) is not np.ndarray:
             updater = None
-        for name in followers:
-            kept = state[name]._value
-            if kept.dtype is not value.dtype or type(kept) is not np.ndarray or updater is None:
-                _follow(state[name], parameter)
+        for kept in map(state.__getitem__, followers):
+            if (
+                updater is None
+                or type(kept._value) is not np.ndarray
+                or kept._value.dtype is not parameter._value.dtype
+            ):
+                _follow(kept, parameter)
         inputs.append(grad)
         active.append(state)
         targets += state.values()
