@@ -104,7 +104,8 @@ def _slow_operations(rows):
         if size == "large" and counts[1]:
             paragraphs.append(textwrap.fill(f"{TITLES[mode]}, large. {_by_tenths(ratios)}", 120) + "\n")
     header = ["Single functions and layers", "Rows", "Under 1x PyTorch", "Under 0.7x", "Median"]
-    return "\n".join([_table(header, lines), *paragraphs])
+    method = "Each row is the quickest of several calls, with gradients. Those of the op table have short last axes.\n"
+    return "\n".join([_table(header, lines), method, *paragraphs])
 
 
 def _by_tenths(ratios):
