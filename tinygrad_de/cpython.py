@@ -13,8 +13,10 @@ import gc
 import itertools
 import opcode
 import operator
+import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -60,6 +62,24 @@ def sharing_values(cells: Iterable[Any]) -> list[int]:
     """The positions of the cells that have `extra_references`. For many cells it is several times as quick."""
     counts = map(sys.getrefcount, map(_value_of, cells))
     return list(itertools.compress(itertools.count(), map(UNSHARED.__ne__, counts)))
+
+
+_LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def fork_safe_lock() -> Any:
+    """A reentrant lock that is free in a forked child, where the thread that held it does not exist."""
+    _LOCKS.add(lock := threading.RLock())
+    return lock
+
+
+def _free_locks() -> None:
+    for lock in _LOCKS:
+        lock._at_fork_reinit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
 
 
 def holders_of(objects: Iterable[Any]) -> list[Any]:

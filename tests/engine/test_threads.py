@@ -1,8 +1,10 @@
 """Random draws and gradients are right from several threads and processes."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,3 +79,28 @@ for write in (step, lambda: w.__setitem__(0, 9)):
     assert kept[0].item() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_while_a_thread_runs_native_code_can_run_it_too():
+    x, stop = td.ones((500, 500)), threading.Event()
+
+    def work():
+        return (td.tanh(x) @ x)[0, 0].item()
+
+    def keep_working():
+        while not stop.is_set():
+            td.tanh(x)
+
+    expected, thread = work(), threading.Thread(target=keep_working)
+    thread.start()
+    try:
+        for _ in range(3):
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(work() != expected)
+            assert os.waitpid(child, 0)[1] == 0
+    finally:
+        stop.set()
+        thread.join()

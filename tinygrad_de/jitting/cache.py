@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import warnings
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-from tinygrad_de.cpython import without_collector
+from tinygrad_de.cpython import fork_safe_lock, without_collector
 from tinygrad_de.engine.modes import current_mode, user_site, using
 from tinygrad_de.jitting.source import Miss
 from tinygrad_de.programs.trees import flatten
@@ -25,21 +22,6 @@ RESTLESS_TRACES, RESTLESS_CALLS = 10, 200
 """So many traces for known shapes within so many calls earn a warning."""
 
 _NO_PROGRAM = Miss("")
-_LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def _no_program(args: Any, kwargs: Any, recording: bool) -> Miss:
-    return _NO_PROGRAM
-
-
-def _release_locks() -> None:
-    """The threads that held them do not exist in a forked child."""
-    for lock in _LOCKS:
-        lock._at_fork_reinit()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_locks)
 
 
 def entry_point(cache: Cache) -> Callable[..., Any]:
@@ -69,7 +51,7 @@ class Cache:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.lock = function, threading.RLock()
+        self.function, self.lock = function, fork_safe_lock()
         self.by_shapes: dict[Hashable, list[Specialisation]] = {}
         self.latest: Callable[..., Any] = _no_program
         self.shapes: Hashable = None
@@ -77,7 +59,6 @@ class Cache:
         self.varying: set[str] = set()
         self.calls, self.traces, self.warned = 0, 0, False
         self.causes: deque[tuple[int, str]] = deque(maxlen=RESTLESS_TRACES)
-        _LOCKS.add(self.lock)
 
     @property
     def entries(self) -> list[Specialisation]:

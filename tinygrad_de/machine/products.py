@@ -19,7 +19,7 @@ import numpy as np
 from tinygrad_de.cpython import built_in_functions, native_layout
 from tinygrad_de.machine.openblas import AS_IT_IS, ROW_MAJOR, TRANSPOSED, routine
 from tinygrad_de.machine.runtime import Address, runtime
-from tinygrad_de.machine.target import host, load, refusal
+from tinygrad_de.machine.target import COMPILING, host, load, refusal
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -186,7 +186,9 @@ def _blocks(repeats: int, rows: int, columns: int, parts: int) -> list[tuple[ran
 
 @functools.lru_cache(maxsize=1024)
 def _plan(a: Sizes, b: Sizes, a_strides: Sizes, b_strides: Sizes, dtype: np.dtype[Any]) -> Callable[..., np.ndarray]:
-    code, itemsize, (rows, terms), columns = _code(), dtype.itemsize, a[-2:], b[-1]
+    with COMPILING:
+        code = _code()
+    itemsize, (rows, terms), columns = dtype.itemsize, a[-2:], b[-1]
     if code is None or min(terms, columns) <= 1 or 0 in a:
         return _by_numpy
     left, right = _orientation(a, a_strides, itemsize), _orientation(b, b_strides, itemsize)

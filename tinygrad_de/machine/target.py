@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from typing import Any, NamedTuple
 
 from llvmlite import binding
@@ -9,6 +10,10 @@ from llvmlite import binding
 from tinygrad_de.cpython import knows_native_layout
 
 _ENGINE_BYTES = 48 * 1024
+COMPILING = threading.RLock()
+
+if hasattr(os, "register_at_fork"):  # A child must not inherit LLVM in the middle of another thread's work.
+    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
 class Target(NamedTuple):

@@ -6,7 +6,6 @@ A label is in at least two of them, at most once in each, and has one size. Labe
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +16,6 @@ from tinygrad_de.ops.primitive import Shape, Spec, define
 from tinygrad_de.ops.reduction import LONG
 
 Labels: TypeAlias = tuple[Shape, Shape, Shape]
-_first = operator.itemgetter(0)
 ONE_THREAD = 1 << 18
 """Up to so many multiply-adds, OpenBLAS leaves its threads asleep."""
 
@@ -43,8 +41,7 @@ class _Product(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _as_product(labels: Labels, a: Shape, b: Shape, a_strides: Shape, b_strides: Shape) -> _Product:
     # Axes merge in the memory order of the larger input, which can then often be used without a copy.
-    left = [label for _, label in sorted(zip([-abs(x) for x in a_strides], labels[0]), key=_first)]
-    right = [label for _, label in sorted(zip([-abs(x) for x in b_strides], labels[1]), key=_first)]
+    left, right = _outermost_first(labels[0], a, a_strides), _outermost_first(labels[1], b, b_strides)
     order = left + right if math.prod(a) >= math.prod(b) else right + left
     swap, groups, left_axes, right_axes, result_axes = _grouped(labels, tuple(order))
     size_of = dict(zip(labels[0] + labels[1], a + b)).__getitem__
@@ -65,6 +62,12 @@ def _as_product(labels: Labels, a: Shape, b: Shape, a_strides: Shape, b_strides:
         tuple(map(size_of, stacked + rows + columns)) if merges(rows, columns) else None,
         result_axes,
     )
+
+
+def _outermost_first(labels: Shape, shape: Shape, strides: Shape) -> list[int]:
+    """The stride of an axis of length 1 is arbitrary, and must not decide how a sum rounds."""
+    steps = {label: abs(stride) if size > 1 else math.inf for label, size, stride in zip(labels, shape, strides)}
+    return sorted(labels, key=steps.__getitem__, reverse=True)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import math
@@ -13,7 +14,6 @@ import numpy as np
 
 from tinygrad_de.backends import get_backend
 from tinygrad_de.compiler.cpu import arenas
-from tinygrad_de.compiler.cpu.machine_code import COMPILING
 from tinygrad_de.compiler.cpu.pacing import Pacer
 from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.tiers import Family, calls_for
@@ -24,7 +24,7 @@ from tinygrad_de.compiler.plan import HostCall, Kernel, Launch, Loop, Plan
 from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.engine.modes import using
 from tinygrad_de.machine.runtime import runtime
-from tinygrad_de.machine.target import Target
+from tinygrad_de.machine.target import COMPILING, Target
 from tinygrad_de.ops import PRIMITIVES, DType, Shape
 from tinygrad_de.ops.indexing import range_error
 from tinygrad_de.programs.program import Program
@@ -47,7 +47,7 @@ class Launcher:
 
     Args:
         paced: Find out from time to time whether threads pay. That needs calls that follow each other evenly.
-        stretched: The plan is elementwise work on vectors of one length, for `stretch`.
+        stretched: The plan is elementwise work on vectors of one length, for `at_length`.
     """
 
     def __init__(
@@ -84,7 +84,6 @@ class Launcher:
         if self._threads > 1 or self._parts > 1:
             self._threaded = self._entry(self._runtime.threaded)
             self._alone = self._pacer and self._entry(self._runtime.alone)
-        self._length = 0
 
     def _entry(self, way: int) -> Callable[[tuple[Any, ...]], int]:
         return self._runtime.entry(self._header, way, (self._calls, self._kept))
@@ -117,15 +116,16 @@ class Launcher:
             arenas.IDLE[key] = arena
         return status  # type: ignore[no-any-return]
 
-    def stretch(self, length: int) -> None:
-        """From now on, run on vectors of this length, which is at most that of the plan."""
-        if length == self._length:
-            return
-        self._length, self._parts = 0, max(1, min(self._threads, int(length * self._cycles_each / _CYCLES_PER_PART)))
-        for words, start, kernel in self._launches:
+    def at_length(self, length: int) -> Launcher:
+        """A launcher for vectors of this length, which is at most that of the plan. It shares this one's memory."""
+        other, table = copy.copy(self), self._steps.copy()
+        other._parts = max(1, min(self._threads, int(length * self._cycles_each / _CYCLES_PER_PART)))
+        for _, start, kernel in self._launches:
             if kernel.sizes:  # Its first number, the length, follows the operands.
-                words[start + 1], words[start + 3 + 2 * len(kernel.operands)] = self._parts, length
-        self._length = length
+                table[start + 1], table[start + 3 + 2 * len(kernel.operands)] = other._parts, length
+        other._header, other._kept = (table.ctypes.data, *self._header[1:]), [table, self]
+        other._plain, other._threaded = other._entry(self._runtime.plain), other._entry(self._runtime.threaded)
+        return other
 
     def _tune(self) -> None:
         calls = calls_for(self._calls, self._target, self._threads, general=False)

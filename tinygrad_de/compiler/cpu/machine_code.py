@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -16,10 +14,6 @@ from tinygrad_de.machine.target import Target, load
 Key = TypeVar("Key", bound=Hashable)
 
 BUDGET = 32 * 1024 * 1024
-COMPILING = threading.RLock()
-
-if hasattr(os, "register_at_fork"):  # A child must not inherit LLVM in the middle of another thread's work.
-    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
 class Module:

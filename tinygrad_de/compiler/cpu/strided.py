@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -17,6 +16,7 @@ from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.compiler.simplify import simplify
+from tinygrad_de.cpython import fork_safe_lock
 from tinygrad_de.machine.target import host
 from tinygrad_de.machine.threads import get_num_threads
 from tinygrad_de.ops import DType, Shape
@@ -52,7 +52,7 @@ def compile_strided(
     call = launcher.call
     fresh = [x for position, x in enumerate(program.outputs) if position not in in_place]
     makers = [_maker(x.shape, x.dtype, view.strides) for x, view in zip(fresh, results)]
-    lock = threading.RLock()  # Loops and range checks keep their working state in the launcher.
+    lock = fork_safe_lock()  # Loops and range checks keep their working state in the launcher.
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         outputs = [make() for make in makers]
@@ -77,19 +77,19 @@ def compile_pointwise(program: Program) -> Run:
     launcher = Launcher(plan, target, get_num_threads(), stretched=True)
     first = next(position for position, x in enumerate(program.inputs) if x.shape)
     dtypes = tuple([y.dtype for y in program.outputs])
-    lock = threading.RLock()
+    lock = fork_safe_lock()
+    at_length = functools.lru_cache(maxsize=32)(launcher.at_length)
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         model = arrays[first]
         outputs = [make() for make in _makers_like(model.shape, model.strides, model.itemsize, dtypes)]
         with lock:
             if model.size <= STRETCH:
-                launcher.stretch(model.size)
-                launcher.run((*arrays, *outputs))
+                at_length(model.size).run((*arrays, *outputs))
                 return outputs
             for start in range(0, model.size, STRETCH):
-                launcher.stretch(min(STRETCH, model.size - start))
-                launcher.run(tuple([x.ravel("K")[start:] if x.ndim else x for x in (*arrays, *outputs)]))
+                parts = [x.ravel("K")[start:] if x.ndim else x for x in (*arrays, *outputs)]
+                at_length(min(STRETCH, model.size - start)).run(tuple(parts))
         return outputs
 
     return run

@@ -10,11 +10,11 @@ import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from tinygrad_de.compiler.cpu.machine_code import COMPILING, Code, compile_kernels, find
+from tinygrad_de.compiler.cpu.machine_code import Code, compile_kernels, find
 from tinygrad_de.compiler.cpu.schedule import Schedule, general_schedule, on_one_thread, schedule, useful_threads
 from tinygrad_de.compiler.plan import Given, Instructions, Kernel
 from tinygrad_de.engine.dtypes import INT64
-from tinygrad_de.machine.target import Target
+from tinygrad_de.machine.target import COMPILING, Target
 from tinygrad_de.programs.program import Program
 
 _FEW_STEPS = 400
