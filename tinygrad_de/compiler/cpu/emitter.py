@@ -76,7 +76,7 @@ class _Sum:
 
 class _Emitter:
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
-        self.kernel, self.schedule, self.code = kernel, schedule, VectorMath()
+        self.kernel, self.schedule, self.code = kernel, schedule, VectorMath(tuning=schedule.parts != ANY_PARTS)
         self.axes_of = kernel.axes_of()
         self.reductions = [number for number, x in enumerate(kernel.instructions) if x.op in REDUCTIONS]
         self.summed, self.general = schedule.summed, schedule.parts == ANY_PARTS
@@ -131,29 +131,28 @@ class _Emitter:
         code, axis = self.code, axes[0]
         step = self.schedule.step(axis)
 
-        def inner(position: Register, extent: int, carried: list[Register]) -> list[Register]:
-            return self._nest(axes[1:], self._advance(corner, axis, position, extent), carried, body)
+        def inner(at: Corner, carried: list[Register]) -> list[Register]:
+            return self._nest(axes[1:], at, carried, body)
 
         if isinstance(self.kernel.sizes[axis], Given) or (self.general and axis == self.schedule.split):
-            return self._any_length(axis, carried, inner)
+            return self._any_length(axis, corner, carried, inner)
         full, rest = divmod(self.kernel.sizes[axis], step)
-        start, stop = code.literal(0, INT64), code.literal(full, INT64)
+        start, stop = code.literal(0, INT64), code.literal(full * step, INT64)
         if axis == self.schedule.split:
             part, parts = Register(code, "%part", INT64), self.schedule.parts
-            start, stop = (code.quotient(bound * full, parts) for bound in (part, part + 1))
+            start, stop = (code.quotient(bound * full, parts) * step for bound in (part, part + 1))
         if full == 1:
-            carried = inner(start, step, carried)
+            carried = inner(self._advance(corner, axis, start, step), carried)
         elif full:
-            carried = code.loop(start, stop, carried, lambda i, carried: inner(i * step, step, carried))
+            carried = self._walk(axis, start, stop, step, corner, carried, inner)
+        last = code.literal(full * step, INT64)
         if rest and axis == self.schedule.split:
-            code.when(stop == full, lambda: inner(code.literal(full * step, INT64), rest, []))
+            code.when(stop == last, lambda: inner(self._advance(corner, axis, last, rest), []))
         elif rest:
-            carried = inner(code.literal(full * step, INT64), rest, carried)
+            carried = inner(self._advance(corner, axis, last, rest), carried)
         return carried
 
-    def _any_length(
-        self, axis: int, carried: list[Register], inner: Callable[[Register, int, list[Register]], list[Register]]
-    ) -> list[Register]:
+    def _any_length(self, axis: int, corner: Corner, carried: list[Register], inner: Body) -> list[Register]:
         """Loop over an axis whose size is given: in whole tiles, then in single registers, then one by one."""
         code, size, step = self.code, self._number(self.kernel.sizes[axis]), self.schedule.step(axis)
         start, stop = self._number(0), size
@@ -161,23 +160,49 @@ class _Emitter:
             part, parts, tiles = Register(code, "%part", INT64), self._word(-2), code.quotient(size, step)
             start, stop = (code.quotient(bound * tiles, parts) * step for bound in (part, part + 1))
             stop = code.where(part + 1 == parts, size, stop)
-
-        def tiles_of(extent: int, first: Register, last: Register, carried: list[Register]) -> list[Register]:
-            return code.loop(first, last, carried, lambda i, carried: inner(i * extent, extent, carried), maybe=True)
-
         for extent in dict.fromkeys([step, self.schedule.lanes if axis == self.schedule.vector else 1, 1]):
-            last = code.quotient(stop, extent)
-            carried = tiles_of(extent, code.quotient(start, extent), last, carried)
-            start = last * extent
+            last = stop if extent == 1 else code.quotient(stop, extent) * extent
+            carried = self._walk(axis, start, last, extent, corner, carried, inner, maybe=True)
+            start = last
         return carried
 
-    def _advance(self, corner: Corner, axis: int, position: Register, extent: int) -> Corner:
-        operands = [
-            (self.code.offset(pointer, dtype, position * self._number(strides[axis])), strides)
-            if strides[axis] and position.text != "0"
-            else (pointer, strides)
-            for (pointer, strides), (dtype, _) in zip(corner.operands, self.kernel.operands)
-        ]
+    def _walk(
+        self,
+        axis: int,
+        start: Register,
+        stop: Register,
+        extent: int,
+        corner: Corner,
+        carried: list[Register],
+        inner: Body,
+        maybe: bool = False,
+    ) -> list[Register]:
+        """One loop over tiles of `extent`. It counts an offset for each stride, in place of multiplying."""
+        strides = list({own[axis]: None for _, own in corner.operands if own[axis] not in (0, 1)})
+        steps = [self._distance(0, [(stride, extent)]) for stride in strides]
+        firsts = [self._times(start, stride) for stride in strides]
+
+        def body(position: Register, values: list[Register]) -> list[Register]:
+            offsets, rest = values[: len(strides)], values[len(strides) :]
+            results = inner(self._advance(corner, axis, position, extent, dict(zip(strides, offsets))), rest)
+            return [*map(self.code.stepped, offsets, steps), *results]
+
+        return self.code.loop(start, stop, firsts + carried, body, maybe, extent)[len(strides) :]
+
+    def _times(self, position: Register, stride: int | Given) -> Register:
+        if position.text.isdigit():
+            return self._distance(0, [(stride, int(position.text))])
+        return position if stride == 1 else position * self._number(stride)
+
+    def _advance(
+        self, corner: Corner, axis: int, position: Register, extent: int, offsets: dict[Any, Register] | None = None
+    ) -> Corner:
+        operands = []
+        for (pointer, strides), (dtype, _) in zip(corner.operands, self.kernel.operands):
+            if stride := strides[axis]:
+                offset = offsets[stride] if offsets and stride in offsets else self._times(position, stride)
+                pointer = self.code.offset(pointer, dtype, offset)
+            operands.append((pointer, strides))
         return Corner(
             operands, corner.positions | {axis: position}, corner.extents | {axis: extent}, dict(corner.values)
         )

@@ -18,6 +18,7 @@ from tinygrad_de.nn.functional.activations import softmax, softmax_parts
 from tinygrad_de.nn.functional.arguments import floats
 from tinygrad_de.nn.functional.dropouts import dropout
 from tinygrad_de.ops import Shape
+from tinygrad_de.programs.sizes import is_for_any_size
 from tinygrad_de.transforms import checkpoint
 
 __all__ = ["scaled_dot_product_attention"]
@@ -97,7 +98,7 @@ def _in_blocks(
     steps = Tensor(np.arange(length, dtype=np.int32), device=query.device) if is_causal else None
     wanted = max(scores // _LARGEST_BLOCK, _STAIRS if is_causal else 1)
     rows = _ROWS * math.ceil(length / wanted / _ROWS)
-    if rows >= length or length < 6 * _ROWS:
+    if rows >= length or length < 6 * _ROWS or is_for_any_size():
         return _block(scaled, key, value, masks, steps, dropout_p, grouped)
     block = checkpoint(_block) if scores > _MOST_KEPT else _block
     stair = rows * math.ceil(length / _STAIRS / rows)  # Few distinct lengths make few kernels to compile.
