@@ -19,6 +19,8 @@ _LONG_DOT = 10_000  # A longer one of float64 wakes OpenBLAS's threads.
 
 def has_nan(x: Any) -> bool:
     """Of an array of floats. A dot product is the quickest way to look."""
+    if x.size > _LONG_DOT and 0 in x.strides:  # Such as the gradient of a sum, which repeats one element.
+        x = x[tuple([slice(None if stride else 1) for stride in x.strides])]
     flat = x.ravel("K")
     probe = flat.dot(flat) if flat.size < _LONG_DOT or flat.itemsize == 4 else flat.max()
     return probe != probe  # type: ignore[no-any-return]

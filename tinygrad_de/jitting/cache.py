@@ -24,6 +24,10 @@ RESTLESS_TRACES, RESTLESS_CALLS = 10, 200
 _NO_PROGRAM = Miss("")
 
 
+def _no_program(args: Any, kwargs: Any, recording: bool) -> Miss:
+    return _NO_PROGRAM
+
+
 def entry_point(cache: Cache) -> Callable[..., Any]:
     """The hot path: one frame, then the specialisation that was used last."""
     function, lock = cache.function, cache.lock
