@@ -7,10 +7,10 @@ from tinygrad_de.arrays.arguments import Axes, ShapeLike, as_axis, as_integers, 
 from tinygrad_de.arrays.conversion import copy
 from tinygrad_de.arrays.indexing import take
 from tinygrad_de.arrays.shaping import along, broadcast_to, one_axis, with_shape
-from tinygrad_de.engine.dispatch import apply, promote
+from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.ops.movement import CONCATENATE
+from tinygrad_de.native.primitives import concatenated
 
 __all__ = [
     "array_split", "concat", "concatenate", "diff", "hstack", "repeat", "roll", "split", "stack", "tile", "unstack",
@@ -36,7 +36,7 @@ def concatenate(tensors: Iterable[TensorLike], axis: int | None = 0) -> Tensor:
     for x in parts:
         if x.ndim != len(first) or replaced(x.shape, place) != replaced(first, place):
             raise ValueError(f"concatenate: shapes {first} and {x.shape} may differ only along axis {axis}")
-    return apply(CONCATENATE, *parts, axis=place)
+    return concatenated(parts, place)
 
 
 concat = concatenate
@@ -51,7 +51,7 @@ def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     for x in parts:
         if x.shape != first:
             raise ValueError(f"stack: shapes {first} and {x.shape} differ. Pad them to one shape, or use concatenate")
-    return apply(CONCATENATE, *[with_shape(x, (*first[:place], 1, *first[place:])) for x in parts], axis=place)
+    return concatenated([with_shape(x, (*first[:place], 1, *first[place:])) for x in parts], place)
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from tinygrad_de.engine.dispatch import apply, apply_elementwise, promote, recorded, suited
@@ -20,14 +21,17 @@ from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops import elementwise as ops
 from tinygrad_de.ops.indexing import GATHER, SCATTER
-from tinygrad_de.ops.movement import RESHAPE
+from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
 
 ONE_PASS = 1 << 17
 """From this many elements on, a second core repays the call of native code for one cheap pass."""
+_FEWEST = ONE_PASS // 8
 _MANY_ROWS = 1 << 16  # In elements. NumPy would take as long to scatter them as it takes to plan.
+_MOST_PARTS = 8  # Each is a kernel to compile.
 
 # IEEE arithmetic defines these to the last bit.
-_EXACT = frozenset({ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.WHERE, ops.LESS, ops.LESS_EQUAL, ops.EQUAL})
+_EXACT = frozenset({ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.WHERE})
+_EXACT |= {ops.LESS, ops.LESS_EQUAL, ops.EQUAL, ops.NOT_EQUAL}
 _SLOW_IN_NUMPY = frozenset({ops.RELU, ops.MAXIMUM, ops.MINIMUM, ops.WHERE, ops.REMAINDER, ops.FLOOR_DIVIDE})
 
 _pointwise, _recurring, apply_planned = native(pointwise=True)(apply), native(exact=True)(apply), native()(apply)
@@ -36,17 +40,27 @@ _pointwise, _recurring, apply_planned = native(pointwise=True)(apply), native(ex
 def native_size(op: Primitive) -> int:
     """The number of elements from which an elementwise primitive is native."""
     if op.name in ops.TRANSCENDENTAL:
-        return ONE_PASS // 8
+        return _FEWEST
     return ONE_PASS // 4 if op in _SLOW_IN_NUMPY else ONE_PASS
 
 
 def apply_pointwise(op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor:
     """`apply`, for an elementwise primitive."""
-    if not current_mode().plain or max([x._value.size for x in inputs]) < native_size(op):
+    if not current_mode().plain or _weight([x._value for x in inputs]) < native_size(op):
         return apply(op, *inputs, **attributes)
     if lie_alike(inputs):
         return _pointwise(op, *inputs, **attributes)
-    return _by(_recurring, op, *inputs) if op in _EXACT else apply(op, *inputs, **attributes)
+    if op in _EXACT or (op is not ops.CAST and inputs[0].dtype.kind != "f"):
+        return _by(_recurring, op, *inputs)
+    return apply(op, *inputs, **attributes)
+
+
+def _weight(values: Sequence[Any]) -> int:
+    """The size of an elementwise result. Bytes count for less, since NumPy takes many of them at once."""
+    size, shapes = max([x.size for x in values]), {x.shape for x in values} - {()}
+    if len(shapes) > 1 and size * size >= _FEWEST:
+        size = math.prod(np.broadcast_shapes(*shapes))
+    return int(size // 8 if values[-1].dtype.itemsize == 1 else size)
 
 
 def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
@@ -65,6 +79,13 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
         except ValueError:
             return _by(_recurring, RESHAPE, x, shape=shape)
     return apply(RESHAPE, x, shape=shape)
+
+
+def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """`apply(CONCATENATE, ...)`."""
+    if current_mode().plain and len(parts) <= _MOST_PARTS and sum([x._value.size for x in parts]) >= ONE_PASS:
+        return _by(_recurring, CONCATENATE, *parts, axis=axis)
+    return apply(CONCATENATE, *parts, axis=axis)
 
 
 def gather(x: Tensor, index: Tensor) -> Tensor:
