@@ -10,7 +10,7 @@ import numpy as np
 
 from tinygrad_de.backends import move
 from tinygrad_de.drawing import settings
-from tinygrad_de.drawing.diagram import NATIVE, Diagram, Edge, Group, Sizes, Vertex, common_box
+from tinygrad_de.drawing.diagram import NATIVE, Diagram, Edge, Group, Sizes, Vertex, common_box, edge_from
 from tinygrad_de.drawing.facts import format_numbers, has_data, keep
 from tinygrad_de.drawing.naming import find_paths
 from tinygrad_de.engine.graph import Leaf, Node
@@ -155,7 +155,7 @@ class Builder:
             if value.dtype not in self._dtype_names:
                 self._dtype_names[value.dtype] = value.dtype.name  # NumPy works this out anew each time, slowly.
             vertex.dtype = self._dtype_names[value.dtype]
-            if has_data(value) and value.size == 1:
+            if math.prod(value.shape) == 1 and has_data(value):
                 vertex.value = format_numbers(value.item())
         self.vertices.append(vertex)
         return vertex
@@ -199,7 +199,9 @@ class Builder:
             title = "last step" if inputs[0].shape == result.shape else "all steps"
         vertex = self._add("operation", title, result)
         is_ordered = len(inputs) > 1 and op.name not in _COMMUTATIVE
-        vertex.edges = [Edge(source, str(slot) if is_ordered else "") for slot, source in enumerate(inputs, 1)]
+        for slot, source in enumerate(inputs, 1):
+            vertex.edges.append(edge_from((source, str(slot) if is_ordered else "", 0, "")))
+            vertex.tracked = vertex.tracked or (source.tracked and vertex.dtype[:1] in ("f", ""))
         vertex.group, vertex.key = group, settings.key_of(op, attributes)
         if attributes:
             vertex.settings = settings.of_primitive(op, attributes, [x.shape or () for x in (*inputs, vertex)])
@@ -210,7 +212,6 @@ class Builder:
             vertex.facts.values = keep(result)
         if op.family == "heavy":
             vertex.title, vertex.notes = NATIVE, ("draw the function to open it",)
-        vertex.tracked = any(source.tracked for source in inputs) and vertex.dtype[:1] in ("f", "")
         return vertex
 
     def step(self, step: Symbol, inputs: list[Vertex], scope: Scope | None, base: Group | None) -> Vertex:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Hashable, Iterable
@@ -77,6 +78,10 @@ class Edge(NamedTuple):
     note: str = ""
 
 
+edge_from = functools.partial(tuple.__new__, Edge)
+"""An edge from a tuple of all its fields, in a third of the time. An unrolled loop has tens of thousands."""
+
+
 @dataclass(eq=False, slots=True)
 class Vertex:
     """A value: one of `LEAF_ROLES`, or the result of an "operation", or of a closed "module", "kernel" or "update".
@@ -149,7 +154,11 @@ class Vertex:
 
     def redirect(self, successors: dict[Vertex, Vertex]) -> None:
         """Make every edge that starts at a key of `successors` start at its value."""
-        self.edges = [Edge(successors[edge[0]], *edge[1:]) if edge[0] in successors else edge for edge in self.edges]
+        edges = []
+        for edge in self.edges:
+            source, slot, lag, note = edge
+            edges.append(edge_from((successors[source], slot, lag, note)) if source in successors else edge)
+        self.edges = edges
 
 
 _FIELDS = operator.attrgetter(*[item.name for item in fields(Vertex)])  # Several times faster than copy.copy.
@@ -193,13 +202,12 @@ class Diagram:
 
     def prune(self) -> None:
         """Leave out what no output depends on."""
-        reached: set[Vertex] = set()
-        waiting = list(self.outputs)
-        while waiting:
-            vertex = waiting.pop()
-            if vertex not in reached:
-                reached.add(vertex)
-                waiting += [edge.source for edge in vertex.edges]
+        reached, waiting = set(self.outputs), list(self.outputs)
+        for vertex in waiting:
+            for edge in vertex.edges:
+                if (source := edge[0]) not in reached:
+                    reached.add(source)
+                    waiting.append(source)
         self.vertices = [vertex for vertex in self.vertices if vertex in reached]
 
     def ranks(self) -> dict[Vertex, int]:

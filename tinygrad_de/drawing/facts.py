@@ -46,6 +46,8 @@ def has_data(value: Any) -> bool:
 
 
 def keep(value: Any) -> np.ndarray | Statistics | None:
+    if type(value) is np.ndarray and 0 < value.size <= _KEPT_SIZE:
+        return value
     if not has_data(value) or not value.size:
         return None
     array: np.ndarray = move(value, "cpu")

@@ -93,8 +93,11 @@ def _join_picks(diagram: Diagram) -> None:
 
 def _join_rearrangements(diagram: Diagram) -> None:
     """A chain of slices, reshapes and transposes becomes one vertex, and so does a slice of a slice."""
+    chained = [vertex for vertex in filter(_rearranges, diagram.vertices) if _rearranges(vertex.inputs[0])]
+    if not chained:
+        return
     users, outputs = diagram.users(), set(diagram.outputs)
-    for vertex in filter(_rearranges, diagram.vertices):
+    for vertex in chained:
         source = vertex.inputs[0]
         is_plain = source.group is vertex.group and not (source.name or source.mark or source in outputs)
         if is_plain and source.title == vertex.title == "slice" and len(source.edges) == 1:
@@ -128,7 +131,7 @@ def _move_slices_to_users(diagram: Diagram) -> None:
 
 
 def _rearranges(vertex: Vertex) -> bool:
-    return vertex.role == "operation" and vertex.title.partition(", ")[0] in _REARRANGEMENTS and len(vertex.inputs) == 1
+    return vertex.title.partition(", ")[0] in _REARRANGEMENTS and vertex.role == "operation" and len(vertex.inputs) == 1
 
 
 def fold(diagram: Diagram, is_closed: Callable[[Group], bool]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from tinygrad_de.drawing.diagram import Diagram, Edge, Group, Vertex, enclose, from_to, path_of, span
+from tinygrad_de.drawing.diagram import Diagram, Edge, Group, Vertex, edge_from, enclose, from_to, path_of, span
 from tinygrad_de.drawing.runs import Leeway, RunFinder
 
 CROWDED = 120
@@ -59,12 +59,12 @@ class _Roller:
             leaves: dict[Hashable, dict[Vertex, None]] = {}
             fed_back = {position for position, edge in enumerate(twins[-1].edges) if edge.source in where}
             for number, vertex in enumerate(twins):
-                for position, column in enumerate(self._columns(vertex)):
+                for position, column in enumerate(self.columns.get(vertex) or zip(vertex.edges)):
                     for edge in column:
                         source = edge.source
                         if source in where:
                             step, first = where[source]
-                            edge = Edge(first, edge.slot, edge.lag or number - step, edge.note)
+                            edge = edge_from((first, edge.slot, edge.lag or number - step, edge.note))
                         elif source.is_leaf and position not in fed_back:
                             sizes = None if self.finder.leeway is Leeway.SIZES else source.shape
                             leaves.setdefault((position, source.role, sizes), {})[self.finder.find(source)] = None

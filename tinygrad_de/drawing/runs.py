@@ -50,15 +50,16 @@ class RunFinder:
             vertex = self.merged[vertex]
         return vertex
 
-    def _look(self, vertex: Vertex, depth: int) -> Hashable:
+    def _look(self, vertex: Vertex, depth: int, names: dict[Group | None, Hashable]) -> Hashable:
         boxes = path_of(vertex.group)[depth:]
         weights = _weights(vertex)
         settings = "" if "[" in vertex.settings else vertex.settings  # A slice's hold its start, which may move.
         is_cut_off = not vertex.tracked and any(edge.source.tracked for edge in vertex.edges)  # As by no_grad.
         same = vertex.key, is_cut_off, vertex.dtype, settings
         if self.leeway is Leeway.INPUTS:
-            names = [(box.name, box.title, box.settings) for box in boxes]
-            return *same, vertex.title, vertex.name, vertex.shape, *weights, *names
+            if vertex.group not in names:
+                names[vertex.group] = tuple([(box.name, box.title, box.settings) for box in boxes])
+            return same, vertex.title, vertex.name, vertex.shape, names[vertex.group], *weights
         has_sizes = self.leeway is Leeway.WEIGHTS
         return (
             *same,
@@ -72,8 +73,9 @@ class RunFinder:
         """The runs among `vertices`, which are all those in `box`, and the boxes between them."""
         depth, parts = len(path_of(box)), contents(vertices, box)
         items, tokens, places = list(parts.values()), [], dict[int, list[int]]()
+        names: dict[Group | None, Hashable] = {}
         for place, inside in enumerate(items):
-            look = tuple([self._look(vertex, depth) for vertex in inside])
+            look = tuple([self._look(vertex, depth, names) for vertex in inside])
             tokens.append(self._tokens.setdefault(look, len(self._tokens)))
             places.setdefault(tokens[-1], []).append(place)
         start, keys = 0, list(parts)
@@ -130,13 +132,17 @@ class _Pattern:
         self._last: dict[int, tuple[tuple[float, ...], int | None]] = {}
 
     def _links(self, vertex: Vertex, number: int) -> list[tuple[int, int] | None]:
-        places = [self._where.get(edge.source) for edge in vertex.edges]
-        return [place and (number - place[0], place[1]) for place in places]
+        links: list[tuple[int, int] | None] = []
+        for edge in vertex.edges:
+            place = self._where.get(edge[0])
+            links.append(place and (number - place[0], place[1]))
+        return links
 
     def admits(self, vertex: Vertex) -> bool:
         number, self._steps = self._steps, self._steps + 1
-        links = self._links(vertex, number)
-        expected = [link if link and link[0] <= number else None for link in self.links]
+        links, expected = self._links(vertex, number), self.links
+        if number < _FEWEST_STEPS:  # The first steps cannot reach back as far as the others.
+            expected = [link if link and link[0] <= number else None for link in self.links]
         is_start = expected != self.links
         if len(links) != len(expected):  # A cell that is given no state makes its own, and has fewer edges.
             is_first_call = is_start and number == 0 and vertex.role == "module"
