@@ -90,6 +90,16 @@ def test_few_sums_over_many_rows_are_cut_where_threads_cut_the_rows(rows):
     assert sizes[-1] == {1000: 250, 1002: 501, 1001: 1001}[rows]
 
 
+def test_a_loop_reads_a_wide_matrix_from_a_copy_with_gaps():
+    def recurrence(rows, weight):
+        return td.scan(lambda h, row: (td.tanh(F.linear(h, weight) + row)[:, :20], None), rows[0, :, :20], rows)[0]
+
+    random = np.random.default_rng(0)
+    arrays = [normal(random, 4, 9, 128), normal(random, 128, 20, scale=0.2)]
+    assert_matches_numpy(recurrence, arrays)
+    assert any(buffer.size == 20 * (128 + 16) for buffer in plan_of(lambda *x: [recurrence(*x)], arrays)[0].offsets)
+
+
 def count_of(name, function, arrays):
     return sum(step.op.name == name for step in prepare(trace(function, arrays)[0])[0].steps)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 from tinygrad_de.compiler.batches import batch_axes, with_batch
+from tinygrad_de.compiler.drafts import Draft, Store
 from tinygrad_de.compiler.expressions import Buffer, Value, View, dense_strides, order_of
 from tinygrad_de.compiler.plan import Loop, Plan
 from tinygrad_de.compiler.simplify import simplify
@@ -16,6 +18,7 @@ from tinygrad_de.programs.program import Program
 
 _WIDEST_CPU_VECTOR = 64
 _CACHED_BYTES = 512 * 1024
+_CLASHING_ROW, _GAP = 128, 16
 _WORTH_SHARING = 200_000
 
 
@@ -56,7 +59,9 @@ def lower_loop(
     for (symbol, _), copy in trial.repacked.items():
         if symbol in trial.invariant:
             position = trial.program.inputs.index(symbol)
-            outer[position - carried] = _copy(work, inputs[position], order_of(copy.shape, copy.large_views()[0]))
+            outer[position - carried] = _spaced_copy(
+                work, inputs[position], order_of(copy.shape, copy.large_views()[0])
+            )
     plans: dict[int, tuple[Plan, list[View]]] = {
         size: lower_body(size, orders, {i: i for i in range(carried)}, trial=False).finish()
         for size in dict.fromkeys(stop - start for start, stop in itertools.pairwise(cuts))
@@ -116,4 +121,14 @@ def _like(view: View) -> Buffer:
 def _copy(work: Workspace, symbol: Symbol, order: Shape) -> View:
     view = work.timeline.store(work.value(symbol), symbol.device, order).view
     assert view is not None
+    return view
+
+
+def _spaced_copy(work: Workspace, symbol: Symbol, order: Shape) -> View:
+    """For a matrix that each round reads down its columns. Without gaps, its rows could evict each other."""
+    if len(order) != 2 or symbol.shape[order[1]] % _CLASHING_ROW:
+        return _copy(work, symbol, order)
+    shape = tuple(size + _GAP if axis == order[1] else size for axis, size in enumerate(symbol.shape))
+    view = View(Buffer(symbol.dtype, math.prod(shape), symbol.device), 0, dense_strides(shape, order))
+    work.timeline.add(Draft(symbol.shape, [Store(view, work.value(symbol).expression)], symbol.device))
     return view

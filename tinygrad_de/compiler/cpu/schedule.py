@@ -73,6 +73,7 @@ class _Traits:
         itemsize: Of the widest float that is loaded. Values that only pass through float64 take two registers, which
             costs less than halving all the rest.
         arithmetic: The cost of one element, and `per_term` the part of it inside the reduction.
+        functions: How many transcendental ones it computes.
         totals: The registers that one running total of each reduction takes.
         scattered: For each axis, how many accesses would go lane by lane if it were the vector.
         crossing: For each axis, the one along which the arrays that it strides over are contiguous.
@@ -89,7 +90,7 @@ class _Traits:
         self.per_term = sum(cost_of(x.op) for x, axes in varying if max(axes) >= rank)
         sums = [x for x in kernel.instructions if x.op in REDUCTIONS]
         self.totals = sum(math.ceil(x.dtype.itemsize / self.itemsize) for x in sums) or 1
-        self.is_long_chain = sum(x.op in TRANSCENDENTAL for x in kernel.instructions) in (1, 2)
+        self.functions = sum(x.op in TRANSCENDENTAL for x, _ in varying)
         self.factors = kernel.factors()
         self.scattered = [0] * len(every_axis)
         for x, axes in varying:
@@ -175,8 +176,12 @@ def _general(kernel: Kernel, traits: _Traits, lanes: int) -> tuple[Schedule, flo
             order.sort(key=other.__eq__)
             tile = {other: lanes} if in_blocks(vector) else {}
             tile[vector] = max(1, min(16, sizes[vector]) // lanes) if arithmetic < 8 else 1
-        elif traits.is_long_chain and sizes[vector] >= 4 * lanes and elements >= 4096:
-            lanes *= 2  # LLVM splits each instruction in two, so that two chains of dependent instructions run in step.
+        elif traits.functions and elements >= 1024:
+            # LLVM splits each instruction, so that several chains of dependent instructions run in step.
+            for chains in (4, 2) if traits.functions <= 2 else (2,):
+                if sizes[vector] >= chains**2 * lanes or sizes[vector] % (chains * lanes) == 0:
+                    lanes *= chains
+                    break
     return Schedule(vector, lanes, tile, tuple(order), tuple(summed)), costs[vector]
 
 
