@@ -278,6 +278,9 @@ RARE_SIZES = {
     "in the shape": lambda x: x.shape == (777, 6),
     "among others": lambda x: x.shape[0] in {9, 11},
     "between": lambda x: 100 < len(x) < 200,
+    "chained": lambda x: 0 < len(x) == 77,
+    "against the unknown": lambda x: len(x) == max(*[9, 17]),
+    "as text": lambda x: f"{len(x)}" == "17",
     "nested": lambda x: len(x) > 100 and len(x) < 5000 and len(x) == 1234,
     "computed": lambda x: (x + 1).size / 3 == 2 * LIMIT + 8,
     "from a function": lambda x: rows_of(x) == 900,
@@ -302,7 +305,7 @@ def test_decisions_that_are_the_same_at_every_size_export(path):
         rows, columns = x.shape
         assert x.shape[1:] == (6,) and x.size // rows == columns and all(len(part) == rows for part in (x, x + 1))
         assert rows > 0 and x.size % 2 == 0 and len(x.shape) == 2
-        note = "large" if rows > 100 else f"only {rows}"
+        note = "large" if 100 < rows < 1000 else "other"
         return x.reshape(x.size // 2, 2) * (1 / 3) if note else x
 
     td.export_onnx(function, sample((None, 6), 3), path=path)

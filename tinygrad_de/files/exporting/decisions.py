@@ -134,18 +134,32 @@ def _crossings(lines: set[tuple[float, float]]) -> Iterator[int]:
             yield from (batch for batch in (nearest - 1, nearest, nearest + 1) if 1 < batch < 2**31)
 
 
+def _instruction(frame: FrameType) -> tuple[str, int]:
+    """The name and the offset of the instruction that a frame is at, past its prefixes."""
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    while code[offset] == dis.EXTENDED_ARG:
+        offset += 2
+    return dis.opname[code[offset]], offset
+
+
 class _Follower:
     """The trace function of one frame. It runs each of `actions_of` just ahead of the interpreter."""
 
     def __init__(self, note: Any, caller: Any) -> None:
         self.note, self.caller = note, caller
         self.stack: list[Any] = []
+        self.below = _Unknown()
+        """What stands for the values under `stack`, which an instruction that is not modelled has left."""
+        self.popped_at = -1
+        """Where the frame goes on if it has not jumped, and so has dropped the condition."""
         self.awaits = ""
         """How the present instruction takes what Python code returns to it: as its "result", as a "source", or not."""
 
     def __call__(self, frame: FrameType, event: str, result: Any) -> _Follower:
         if event == "opcode":
-            self.awaits = ""
+            if frame.f_lasti == self.popped_at:
+                self._pop(1)
+            self.awaits, self.popped_at = "", -1
             for action, argument in actions_of(frame.f_code).get(frame.f_lasti, ()):
                 self._act(frame, action, argument)
         elif event == "exception":
@@ -164,7 +178,7 @@ class _Follower:
             self.stack[-1:] = [_Unknown((*_numbers(self.stack[-1:]), *_numbers(result)))]
 
     def _pop(self, count: int) -> list[Any]:
-        return [self.stack.pop() if self.stack else _Unknown() for _ in range(count)][::-1]
+        return [self.stack.pop() if self.stack else self.below for _ in range(count)][::-1]
 
     def _push_result(self, function: Any, values: list[Any]) -> None:
         """The result of a pure function, if it and its arguments are known."""
@@ -175,8 +189,8 @@ class _Follower:
         self.stack.append(result)
 
     def _meet(self, frame: FrameType, values: list[Any]) -> None:
-        self.note("meeting", frame, _numbers([x for x in values if not isinstance(x, _Unknown)], 3))
-        self.note("unknown", frame, _numbers([x for x in values if isinstance(x, _Unknown)]))
+        is_known = not any(isinstance(x, _Unknown) for x in values)
+        self.note("meeting" if is_known else "unknown", frame, _numbers(values, 3))
 
     def _act(self, frame: FrameType, action: str, argument: Any) -> None:
         if action in ("push", "push_null"):
@@ -200,8 +214,13 @@ class _Follower:
             self._call(frame, *[x for x in self._pop(argument + 2) if x is not _NULL])
         elif action in ("compare", "compute"):
             self._compute(frame, self._pop(2 if action == "compare" else argument))
+        elif action == "join":
+            self._push_result(None, self._pop(argument))
+        elif _instruction(frame)[0].endswith("_OR_POP"):  # Python 3.11's `and` and `or`.
+            self._meet(frame, self.stack[-1:])
+            self.popped_at = _instruction(frame)[1] + 2
         else:
-            self.stack.clear()
+            self.stack, self.below = [], _Unknown(tuple(_numbers(self.stack, 3)))
 
     def _load_item(self, frame: FrameType, container: Any, key: Any) -> None:
         if isinstance(container, dict):
@@ -231,10 +250,7 @@ class _Follower:
             self.awaits = "source" if isinstance(function, BuiltinFunctionType | type) else "result"
 
     def _compute(self, frame: FrameType, values: list[Any]) -> None:
-        code, offset = frame.f_code.co_code, frame.f_lasti
-        while code[offset] == dis.EXTENDED_ARG:
-            offset += 2
-        name = dis.opname[code[offset]]
+        name = _instruction(frame)[0]
         if name in ("COMPARE_OP", "CONTAINS_OP", "TO_BOOL", "UNARY_NOT") or name.startswith("POP_JUMP"):
             self._meet(frame, values)
             self.stack.append(_Unknown())
