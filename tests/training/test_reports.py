@@ -166,6 +166,16 @@ def test_a_cost_that_the_model_returns_or_keeps_counts_for_every_batch():
     assert evaluate(model, (X, NOISE), loss, metrics, batch_size=5) == on_all(model(td.Tensor(X)), NOISE, loss, metrics)
 
 
+def test_a_metric_that_can_only_be_averaged_says_so():
+    model = Costly()
+    metrics = {"ratio": lambda output, y: td.exp(output[0].mean()) / model.cost}
+    with pytest.warns(UserWarning, match="metric ratio is reported as the mean"):
+        evaluate(model, (X, NOISE), lambda output, y: output[1], metrics, batch_size=5)
+    model, metrics = nn.Sequential(lambda x: td.distributions.Normal(x, 1.0)), {"top": lambda p, y: p.mean.max()}
+    with pytest.warns(UserWarning, match="metric top is reported as the mean"):
+        evaluate(model, (X, NOISE), lambda p, y: -p.log_prob(y).mean(), metrics, batch_size=5)
+
+
 def test_a_loss_on_pairs_or_with_state_is_not_called_again():
     def contrastive(output, y):
         return F.cross_entropy(output @ y.T, td.arange(len(y)))

@@ -68,6 +68,26 @@ def keeps_state(captured: Captured) -> bool:
     return program.outputs[0] in dependents(program, sources)
 
 
+def adds_means(captured: Captured, arguments: int) -> bool:
+    """Whether the result is a weighted sum of plain means over the arguments, and of numbers from elsewhere."""
+    varying = dependents(captured.program, captured.program.inputs[:arguments])
+
+    def is_linear(step: Symbol) -> bool:
+        if step not in varying or step.op is SUM or not step.inputs:
+            return True
+        if step.op.name in ("multiply", "divide"):
+            first, second = step.inputs
+            return (
+                is_linear(first)
+                if second not in varying
+                else step.op is not DIVIDE and first not in varying and is_linear(second)
+            )
+        return step.op.name in ("add", "subtract", "negative", *_CONVERSIONS) and all(map(is_linear, step.inputs))
+
+    result = captured.program.outputs[0]
+    return is_linear(result) or _quotient(result) is not None
+
+
 def compares_pairs(program: Program) -> bool:
     """For a program of `PRIME` rows."""
     return any(step.size and step.size % PRIME**2 == 0 for step in program.steps)

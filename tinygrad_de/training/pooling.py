@@ -49,23 +49,32 @@ class Totals(NamedTuple):
         return float(replay(self.rest, [*totals, *self.closure])[0])
 
 
-def totals_of(measure: Loss, pair: Any) -> Totals | None:
-    """The totals of `(output, target)`, if the function's trace proves that it works from such."""
+def totals_of(measure: Loss, pair: Any, known: dict[Any, Any]) -> Totals | None:
+    """The totals of `(output, target)`, if the function's trace proves that it works from such.
+
+    `known` remembers the proofs by shape.
+    """
     arguments = tensors_in(pair)
-    counts = {x.shape[:1] for x in arguments}
+    counts, kind = {x.shape[:1] for x in arguments}, tuple([(x.shape, x.dtype) for x in arguments])
     if len(counts) != 1 or counts == {()}:
         return None
     # A lone row takes short cuts, so it is traced as two copies of itself.
     copies = 2 if len(arguments[0]) == 1 else 1
-    count = copies * len(arguments[0])
-    with for_any_size():
-        traces = [traced(measure, pair, rows) for rows in (count, 2 * count)]
-    if traces[0] is None or traces[1] is None:
+    if kind not in known:
+        known[kind] = _proof(measure, pair, copies * len(arguments[0]))
+    if known[kind] is None:
         return None
-    with suppress(OtherSteps, Unproven):
-        ends = _ends(merge_captured(traces, len(arguments)), count)  # type: ignore[arg-type]
-        if ends is not None:
-            return _split(traces[0], ends, [x[[0, 0]] for x in arguments] if copies > 1 else arguments, copies)
+    captured, ends = known[kind]
+    return _split(captured, ends, [x[[0, 0]] for x in arguments] if copies > 1 else arguments, copies)
+
+
+def _proof(measure: Loss, pair: Any, count: int) -> tuple[Captured, list[Step]] | None:
+    with for_any_size():
+        first, second = (traced(measure, pair, rows) for rows in (count, 2 * count))
+    if first is not None and second is not None and not keeps_state(first):
+        with suppress(OtherSteps, Unproven):
+            ends = _ends(merge_captured([first, second], len(tensors_in(pair))), count)
+            return None if ends is None else (first, ends)
     return None
 
 
@@ -94,11 +103,9 @@ def _ends(merged: Merged, count: int) -> list[Step] | None:
     return ends
 
 
-def _split(captured: Captured, ends: Sequence[Step], arguments: list[Tensor], copies: int) -> Totals | None:
+def _split(captured: Captured, ends: Sequence[Step], arguments: list[Tensor], copies: int) -> Totals:
     program, symbols = captured.program, [step.symbol for step in ends]
     outside: dict[Symbol, Tensor] = dict(zip(program.inputs[len(arguments) :], captured.closure))
-    if keeps_state(captured):
-        return None
     found = replay(Program.between(program.inputs, symbols), [*arguments, *captured.closure])
     kinds = [step.op if step.op in _COMBINATIONS else "sum" for step in ends]
     values = [x.numpy().astype(float) / (copies if kind == "sum" else 1) for x, kind in zip(found, kinds)]

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from tinygrad_de.programs.trees import flatten
 from tinygrad_de.training.means import (
     PRIME,
     UNFIT,
+    adds_means,
     as_ratio,
     compares_pairs,
     divisors,
@@ -146,6 +148,7 @@ class _MeasureTally:
         self.pieces: list[tuple[np.ndarray, np.ndarray]] = []
         self.totals: Totals | None = None
         self.has_totals = True
+        self.proofs: dict[Any, Any] = {}
         self.held: list[Record] = []
         self.held_size = self.rows = 0.0
         self.needs_all = self.is_mean_of_rows = False
@@ -157,7 +160,9 @@ class _MeasureTally:
             self._prepare_to_combine(part, values)
         if whole is not None:
             values = np.array([whole])
-        if part.first is None or (alone and len(values) == 1):
+        elif not (self.needs_all or self.pieces or self.name == "loss" or (alone and len(values) == 1)):
+            self._warn_unless_mean(part)
+        if part.first is None or (alone and (len(values) == 1 or self.totals is not None)):
             weights = part.rows
         else:
             weights = np.concatenate([divisors(self.measure, stack) for stack in part.stacks])
@@ -172,7 +177,7 @@ class _MeasureTally:
         if not self.needs_all:
             return
         for pairs in part.stacks:
-            found = totals_of(self.measure, map_tensors(_unstacked, pairs)) if self.has_totals else None
+            found = totals_of(self.measure, map_tensors(_unstacked, pairs), self.proofs) if self.has_totals else None
             self.totals = self.totals.joined(found) if self.totals and found else found
             self.has_totals = self.totals is not None
         if not self.has_totals:
@@ -193,6 +198,16 @@ class _MeasureTally:
         if self.name != "loss" and probe is None and not _close(once, self._value(part.first)):
             raise self._refusal("gives another value when it is called again on the same batch")
         return _close(once, first_value)
+
+    def _warn_unless_mean(self, part: _Part) -> None:
+        probe = None if part.first is None else traced(self.measure, part.first)
+        if probe is None or not (adds_means(probe, len(tensors_in(part.first))) or self._pooling(part) != "mean"):
+            warnings.warn(
+                f"fit, evaluate: the metric {self.name} is reported as the mean of its values on the batches. For its "
+                "value on all examples, make it a function of its two arguments alone, and return the output as "
+                "tensors in tuples or dicts",
+                stacklevel=2,
+            )
 
     def _averages_rows(self, part: _Part) -> bool:
         """Whether the value on each of some batches is the mean of those on its rows, as an edit distance's is."""
