@@ -9,7 +9,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.compiler.programs import random_network, run_natively
 from tinygrad_de.compiler.cpu import arenas, launcher, machine_code, tiers
-from tinygrad_de.native import fused
+from tinygrad_de.native import forms
 
 
 @pytest.fixture
@@ -65,8 +65,8 @@ def test_new_sizes_stop_waiting_for_llvm_and_one_that_stays_is_tuned(loads):
 
 
 def test_eager_layers_of_sequences_need_few_plans_for_many_lengths(monkeypatch):
-    plans, compile_strided = [], fused.compile_strided
-    monkeypatch.setattr(fused, "compile_strided", lambda *x, **y: plans.append(1) or compile_strided(*x, **y))
+    plans, compile_strided = [], forms.compile_strided
+    monkeypatch.setattr(forms, "compile_strided", lambda *x, **y: plans.append(1) or compile_strided(*x, **y))
     for length in range(71, 80):
         x = F.gelu(F.layer_norm(td.ones((1, length, 72)), 72))
         F.cross_entropy(F.scaled_dot_product_attention(x, x, x)[0], td.zeros(length, dtype="int64"))

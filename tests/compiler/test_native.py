@@ -193,6 +193,29 @@ def test_an_exact_function_lays_out_its_results_as_numpy_does():
     assert len({tuple(y._value.strides for y in fast(*pair)) for _ in range(choice.PATIENCE + 2)}) == 1
 
 
+@pytest.mark.parametrize("function", [td.tril, lambda x: td.prod(x, 1), lambda x: td.cumprod(x, 0)])
+def test_a_gradient_does_not_depend_on_how_often_its_shape_has_come(function):
+    x, weights = 1 + td.randn(163, 209) / 100, td.randn(209, 163)
+
+    def gradient(scale):
+        y = (x * scale).T
+        return (function(y).T * weights[:, 0]).sum() + (y * weights).sum()
+
+    found = [td.grad(gradient)(td.ones(209)).tolist() for _ in range(choice.PATIENCE + 2)]
+    assert found[0] == found[-1]
+
+
+def test_one_primitive_with_a_constant_has_all_its_derivatives():
+    halved = native()(lambda x: x * 0.5)
+    assert td.grad(td.grad(lambda x: halved(x) ** 2))(td.Tensor(3.0)).item() == 0.5
+
+
+def test_a_result_requires_a_gradient_only_if_one_can_reach_an_input():
+    x, y = td.ones(choice.MANY_PASSES), td.ones(choice.MANY_PASSES, requires_grad=True)
+    assert not td.copysign(x, y).requires_grad and td.copysign(y, x).requires_grad
+    assert [z.requires_grad for z in native()(lambda x, y: [x + 1, x + y])(x, y)] == [False, True]
+
+
 def test_a_step_in_place_changes_nothing_that_someone_else_holds():
     td.manual_seed(0)
     model = td.nn.Sequential(td.nn.Linear(30, 20), td.nn.Linear(20, 2))

@@ -7,7 +7,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tinygrad_de.compiler.cpu import strided
 from tinygrad_de.engine.modes import observing
-from tinygrad_de.native import fused
+from tinygrad_de.native import backward, forms
 from tinygrad_de.native.choice import PATIENCE
 
 SHAPE = (37, 61, 59)
@@ -81,7 +81,8 @@ def test_a_new_shape_needs_no_plan(monkeypatch):
         assert x.grad.shape == shape
 
     step(500, 300)
-    monkeypatch.setattr(fused, "trace_call", None)
+    monkeypatch.setattr(forms, "trace_call", None)
+    monkeypatch.setattr(backward, "trace_call", None)
     step(140_001)
     step(3, 5, 11, 1000)
 

@@ -14,6 +14,7 @@ from tinygrad_de.engine.modes import call_own_code, current_mode
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import Primitive
+from tinygrad_de.programs.trees import flatten
 
 if TYPE_CHECKING:
     from tinygrad_de.native.fused import Fused
@@ -45,8 +46,8 @@ def native(
 
     Native sums and exponentials round differently from NumPy's, so shapes alone decide which runs. An `exact` function
     uses only arithmetic, square roots, comparisons and movement, which give the same bits either way. It is compiled
-    only for shapes that keep coming. A `pointwise` function works element by element and never looks at a shape, so it
-    is planned once for all shapes.
+    only for shapes that keep coming, or at once if a result needs a gradient, since that is a sum. A `pointwise`
+    function works element by element and never looks at a shape, so it is planned once for all shapes.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -66,10 +67,12 @@ def native(
             if entry.fused is None:
                 entry.calls += 1
                 if entry.refused or (exact and entry.calls <= PATIENCE):
-                    return function(*args, **kwargs)
-                from tinygrad_de.native.fused import Fused, Pointwise
+                    result = function(*args, **kwargs)
+                    if entry.refused or not any(y.requires_grad for y in flatten(result)[0]):
+                        return result
+                from tinygrad_de.native.fused import fuse
 
-                entry.fused = (Pointwise if any_shape else Fused).of(function, args, kwargs, exact)
+                entry.fused = fuse(function, args, kwargs, exact, any_shape)
                 if entry.fused is None:
                     entry.refused = True
                     return function(*args, **kwargs)

@@ -95,13 +95,13 @@ def _private_copy(x: np.ndarray) -> np.ndarray:
 
 def _compile(function: NextValues, settings: Any, inputs: list[Any], arrays: list[Any]) -> Callable[..., Any] | None:
     from tinygrad_de.compiler.cpu.strided import compile_strided
-    from tinygrad_de.native.fused import Fused, trace_pure
+    from tinygrad_de.native.forms import Strided, trace_pure
 
     def next_values(*tensors: Tensor) -> list[Tensor]:
         targets = tensors[len(inputs) :]
         return [y.astype(x.dtype) for x, y in zip(targets, function(settings, tensors[: len(inputs)], targets))]
 
-    captured = trace_pure("update", next_values, list(map(Fused.blank, inputs + arrays)))
+    captured = trace_pure("update", next_values, list(map(Strided.blank, inputs + arrays)))
     if captured is None:
         return None
     constants = [x._value for x in captured.closure]
