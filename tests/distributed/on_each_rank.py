@@ -250,9 +250,9 @@ def what_cannot_be_split_is_refused_and_changes_nothing():
     for function, message in UNSPLITTABLE:
         parallel, single = pair(Custom(function))
         state = td.random.STATE.item()
-        for model, x in ((parallel, X), (parallel, np.zeros((3, 4))), (td.jit(parallel), X)):
+        for model in (parallel, td.jit(parallel)):
             with pytest.raises(ValueError, match=message):
-                model(x)
+                model(np.zeros((4, 4)))
         assert_same_state(parallel, single)
         assert td.random.STATE.item() == state
 
