@@ -27,6 +27,8 @@ Point: TypeAlias = dict[int, int]
 """A register's place in the tile: its distance from the tile's corner along some axes."""
 Body: TypeAlias = Callable[["Corner", list[Register]], list[Register]]
 
+_BYTES_AHEAD = 512
+
 
 class Corner(NamedTuple):
     """Where the loops that are open so far have got to, and the values that are known there."""
@@ -301,9 +303,9 @@ class _Emitter:
 
     def _tile(self, corner: Corner, _: list[Register]) -> list[Register]:
         points = self._points(corner, self.schedule.order)
-        if self.schedule.prefetching:
-            self._prefetch(corner, points)
         if self.reductions:
+            if self.schedule.prefetching:
+                self._prefetch(corner, points)
             self._reduce(corner, points)
         if any(x.op == "mix" for x in self.kernel.instructions):
             for point in points:
@@ -349,6 +351,10 @@ class _Emitter:
 
     def _store(self, x: Instruction, value: Register, addresses: list[tuple[str, int]]) -> None:
         code = self.code
+        if self.schedule.prefetching and not self.reductions and len(x.inputs) == 1 and addresses[0][1] > 1:
+            (pointer, width), size = addresses[0], x.dtype.itemsize
+            for lane in range(0, width, ALIGNMENT // size):
+                code.prefetch(code.offset(pointer, x.dtype, _BYTES_AHEAD // size + lane), to_write=True)
         if x.combine is not None:
             value = code.apply(x.combine, x.dtype, self._load(addresses, x), value)
         for lane, (pointer, width) in enumerate(addresses):

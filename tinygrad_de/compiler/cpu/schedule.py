@@ -19,6 +19,7 @@ _BYTES_PER_CYCLE = 32
 _BYTES_BETWEEN_CORES = 4
 _STALL = 20  # Cycles that a load waits for a store which it overlaps only in part.
 _LARGEST_PANEL = 256 * 1024
+_WORTH_PREFETCHING = 4096  # Elements of results.
 _WORTH_CODE = 1 << 15
 _CACHED = 96 * 1024
 
@@ -31,7 +32,7 @@ class Schedule(NamedTuple):
     summed: The same for the reduced axes.
     split: The axis whose loop is divided into `parts`, one for each thread.
     panel: A load whose part of the tile is first copied to adjacent memory, and the depth of loops where that happens.
-    prefetching: Whether a tile asks for the memory of its results before it computes them.
+    prefetching: Whether to ask for the memory of results ahead of time. Another core may hold it, which takes long.
     """
 
     vector: int | None
@@ -77,6 +78,7 @@ class _Traits:
         totals: The registers that one running total of each reduction takes.
         scattered: For each axis, how many accesses would go lane by lane if it were the vector.
         crossing: For each axis, the one along which the arrays that it strides over are contiguous.
+        stored: How many elements it writes at each position.
         storable: The axes along which all stores are contiguous.
         allowed: The axes that may be the vector.
     """
@@ -102,6 +104,8 @@ class _Traits:
             for axis in every_axis
         ]
         stores = [x for x in kernel.instructions if x.op == "store"]
+        mixes = [len(x.constant.matrices[-1]) ** 2 for x in kernel.instructions if x.op == "mix"]
+        self.stored = sum(mixes) or len(stores)
         self.storable = [axis for axis in every_axis if all(kernel.strides_of(x)[axis] == 1 for x in stores)]
         shifted = any(len(x.inputs) > 1 for x in stores)
         self.allowed = [axis for axis in reversed(every_axis) if not (shifted and axis in kernel.colliding)]
@@ -182,7 +186,9 @@ def _general(kernel: Kernel, traits: _Traits, lanes: int) -> tuple[Schedule, flo
                 if sizes[vector] >= chains**2 * lanes or sizes[vector] % (chains * lanes) == 0:
                     lanes *= chains
                     break
-    return Schedule(vector, lanes, tile, tuple(order), tuple(summed)), costs[vector]
+    is_fill = len(kernel.operands) == 1  # It has no work to do meanwhile.
+    prefetching = not kernel.reduced and not is_fill and elements * traits.stored >= 2 * _WORTH_PREFETCHING
+    return Schedule(vector, lanes, tile, tuple(order), tuple(summed), prefetching=prefetching), costs[vector]
 
 
 def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, registers: int) -> tuple[Schedule, float]:
@@ -223,7 +229,7 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
     # Vectors fill cache lines in any order. Repeated scalars do so only if they are read as they lie.
     scalars = next((side for side in strides if not side[vector]), (0,) * len(sizes))
     inner = tuple(sorted(range(rank, len(sizes)), key=lambda axis: (axis == vector, -abs(scalars[axis]))))
-    prefetching = vector < rank and math.prod(sizes[:rank]) >= _WORTH_CODE
+    prefetching = vector < rank and math.prod(sizes[:rank]) >= _WORTH_PREFETCHING
     plan = Schedule(vector, lanes, tile, tuple(order), inner, prefetching=prefetching)
 
     reuse = math.prod(math.ceil(sizes[axis] / plan.step(axis)) for axis in order[depth:])
