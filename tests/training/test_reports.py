@@ -176,6 +176,16 @@ def test_a_metric_that_can_only_be_averaged_says_so():
         evaluate(model, (X, NOISE), lambda p, y: -p.log_prob(y).mean(), metrics, batch_size=5)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_loss_of_an_output_that_is_an_object_does_not_depend_on_the_batch_size(reduction, compiled):
+    def loss(output, y):
+        return 0.5 * F.cross_entropy(output.loc, y, reduction=reduction)
+
+    model, batches = nn.Sequential(lambda x: td.distributions.Normal(x, 1.0)), td.DataLoader((X, LABELS), 5)
+    assert evaluate(model, batches, loss, compiled=compiled) == on_all(model(td.Tensor(X)), LABELS, loss, {})
+
+
 def test_a_loss_on_pairs_or_with_state_is_not_called_again():
     def contrastive(output, y):
         return F.cross_entropy(output @ y.T, td.arange(len(y)))

@@ -16,7 +16,7 @@ from tinygrad_de.engine.tracing import Symbol, TraceError
 from tinygrad_de.nn import functional as F
 from tinygrad_de.ops.elementwise import DIVIDE
 from tinygrad_de.ops.reduction import SUM
-from tinygrad_de.programs.capture import Blank, Captured, capture, dependents
+from tinygrad_de.programs.capture import Blank, Captured, capture, dependents, trace_call
 from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.replay import replay
 from tinygrad_de.programs.trees import flatten, unflatten
@@ -25,6 +25,7 @@ from tinygrad_de.transforms import vmap
 
 PRIME = 509
 """A count of rows to trace with. It shows in the size of every value that has one part for each row."""
+SUMMED = -1
 UNFIT = (ValueError, IndexError, TypeError, TraceError)
 """What a function raises on rows that it was not written for."""
 
@@ -32,6 +33,7 @@ UNFIT = (ValueError, IndexError, TypeError, TraceError)
 _PLAIN_FUNCTIONS = (F.mse_loss, F.l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _PLAIN_MODULES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 _CONVERSIONS = {"cast": 0, "reshape": 0, "identity": 0}  # With the input that each passes on.
+_FACTORS = {**_CONVERSIONS, "negative": 0}
 _GUARDS_AGAINST_ZERO = {**_CONVERSIONS, "maximum": 0, "where": 2}
 
 
@@ -102,6 +104,20 @@ def as_ratio(measure: Loss, number: Tensor, pair: Any) -> tuple[Tensor, Tensor] 
         return None
     probe = traced(measure, pair, PRIME)
     return (wrap(quotient[0]), wrap(quotient[1])) if probe is not None and _adds_rows(probe) else None
+
+
+def weight_of(loss: Loss, output: Any, target: Any) -> Tensor:
+    """For an output that is any object: what the loss divides by, `SUMMED` if it is a sum, or else the rows."""
+    with suppress(*UNFIT):
+        captured = trace_call("fit", lambda: as_tensor(loss(output, target)), [])
+        last = _source(captured.program.outputs[0], _FACTORS)
+        while last.op.name == "multiply" and not all(x.inputs for x in last.inputs):  # By a number.
+            last = _source(max(last.inputs, key=lambda x: len(x.inputs)), _FACTORS)
+        if last.op is SUM:
+            return Tensor(SUMMED)
+        if (quotient := _quotient(last)) is not None:
+            return replay(Program.between(captured.program.inputs, quotient[1:]), captured.closure)[0]
+    return Tensor(rows_in(target))
 
 
 def _source(symbol: Symbol, passing: dict[str, int]) -> Symbol:

@@ -30,6 +30,7 @@ from tinygrad_de.engine.tensor import Tensor, as_tensor, wrap
 from tinygrad_de.programs.trees import flatten
 from tinygrad_de.training.means import (
     PRIME,
+    SUMMED,
     UNFIT,
     adds_means,
     as_ratio,
@@ -39,6 +40,7 @@ from tinygrad_de.training.means import (
     map_tensors,
     tensors_in,
     traced,
+    weight_of,
 )
 from tinygrad_de.training.pooling import Totals, totals_of
 from tinygrad_de.training.tasks import Loss, Measured, rows_in
@@ -53,7 +55,7 @@ class Record(NamedTuple):
     """What is kept of a batch. `Tally` takes those of one or more batches, stacked along a new first axis.
 
     Attributes:
-        numbers: The loss and the metrics, then the count of rows.
+        numbers: The loss and the metrics, then the loss's `weight_of` if there is no pair, then the count of rows.
         pair: The output and the target, or None if the output is not made of tensors.
     """
 
@@ -71,7 +73,7 @@ def summary(measures: dict[str, Loss], measured: Measured) -> Tensor | Record:
     with no_grad():
         counted = [*numbers, Tensor(rows_in(target))]
         if not all(isinstance(leaf, Tensor | None) for leaf in flatten(output)[0]):
-            return Record(vector(counted), None)
+            return Record(vector([*numbers, weight_of(measures["loss"], output, target), counted[-1]]), None)
         ratios: list[Tensor] = []
         for measure, number in zip(measures.values(), numbers):
             if (ratio := as_ratio(measure, number, (output, target))) is None:
@@ -162,7 +164,10 @@ class _MeasureTally:
             values = np.array([whole])
         elif not (self.needs_all or self.pieces or self.name == "loss" or (alone and len(values) == 1)):
             self._warn_unless_mean(part)
-        if part.first is None or (alone and (len(values) == 1 or self.totals is not None)):
+        if part.first is None and self.name == "loss":
+            weights = abs(part.numbers[:, -2])
+            self.pooling = "sum" if part.numbers[0, -2] == SUMMED else "mean"
+        elif part.first is None or (alone and (len(values) == 1 or self.totals is not None)):
             weights = part.rows
         else:
             weights = np.concatenate([divisors(self.measure, stack) for stack in part.stacks])
