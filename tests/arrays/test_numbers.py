@@ -46,6 +46,14 @@ def test_a_mean_or_variance_that_fits_does_not_overflow(run, dtype):
     assert_close(slope, signs.numpy() * large**0.5 / 8)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_segment_mean_that_fits_does_not_overflow(run, dtype):
+    large, tiny = float(np.finfo(dtype).max) / 2, float(np.finfo(dtype).tiny)
+    data, ids = td.Tensor([large] * 5 + [tiny] * 2, dtype=dtype), td.Tensor([0] * 5 + [1] * 2)
+    assert_close(run(lambda x: td.segment_mean(x, ids, 3))(data), [large, tiny, 0])
+    assert_close(run(td.grad(lambda x: td.segment_mean(x, ids, 3).sum()))(data), [0.2] * 5 + [0.5] * 2)
+
+
 def test_large_integers_keep_their_spread():
     assert td.std(td.Tensor([10**9, 10**9 + 2])).item() == 1
 

@@ -208,6 +208,8 @@ def mistakes_are_explained_on_every_rank():
     for model in (parallel, td.jit(parallel)):
         with pytest.raises(RuntimeError, match="different batches"):
             model(X[rank : rank + 4])
+        with pytest.raises(RuntimeError, match="different batches"):
+            model(X[[0, 1 + rank, 2, 3]])
     with pytest.raises(RuntimeError, match="other shapes"):
         parallel(X[: 4 + rank])
     with pytest.raises(RuntimeError, match="other shapes"):

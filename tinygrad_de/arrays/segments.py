@@ -5,7 +5,7 @@ import math
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.conversion import as_float, astype, detach, to
 from tinygrad_de.arrays.creation import ones_like
-from tinygrad_de.arrays.elementwise import exp, maximum, where
+from tinygrad_de.arrays.elementwise import exp, isfinite, maximum, where
 from tinygrad_de.arrays.indexing import checked_index
 from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.engine.dtypes import INT64
@@ -58,7 +58,13 @@ def segment_mean(data: TensorLike, segment_ids: TensorLike, num_segments: int) -
     data = as_float(data)
     ids, size = _ids("segment_mean", data, segment_ids, num_segments)
     counts = maximum(_totals(ones_like(ids), ids, size), 1)
-    return _totals(data, ids, size) / with_shape(counts, (size,) + (1,) * (data.ndim - ids.ndim))
+    counts = with_shape(counts, (size,) + (1,) * (data.ndim - ids.ndim))
+    means = _totals(data, ids, size) / counts
+    finite = isfinite(means)
+    if current_mode().plain and finite.device == "cpu" and finite._value.all():
+        return means
+    scale = 2.0 ** ids.size.bit_length()  # No sum of terms this much smaller overflows, and a power of 2 is exact.
+    return where(finite, means, _totals(data / scale, ids, size) / counts * scale)
 
 
 @composite

@@ -71,7 +71,6 @@ class DataParallel(Module):
         start, stop = (-(-rows * rank // world.size()) for rank in (self.rank, self.rank + 1))
         # A rank with one row takes it twice. One with none takes the last, to join in the exchanges, and drops it.
         taken = slice(start, stop) if stop - start > 1 else [min(start, rows - 1)] * 2
-        first_and_last = [x.detach()[:: max(rows - 1, 1)] for x in batch.values()]
 
         shared = [*self.module.parameters(), *self.module.buffers(), *batch.values(), *flatten(kwargs)[0]]
         with _summing_gradients(shared), _own_random_numbers(), _joined_statistics(stop - start, rows):
@@ -82,7 +81,7 @@ class DataParallel(Module):
         for y in own.values():
             check_rows(y, max(stop - start, 2))
         placed = [pad(y[: stop - start], [(start, rows - stop), *[(0, 0)] * (y.ndim - 1)]) for y in own.values()]
-        joined = dict(zip(own, summed(placed, "join outputs", rows=first_and_last)))
+        joined = dict(zip(own, summed(placed, "join outputs", rows=[x.detach() for x in batch.values()])))
         return unflatten(structure, [joined.get(place, y) for place, y in enumerate(outputs)])
 
 
