@@ -285,6 +285,11 @@ def actions_of(code: CodeType) -> dict[int, list[Action]]:
     return actions
 
 
+def starts_loop(code: CodeType, offset: int) -> bool:
+    """Whether an instruction only makes an iterator over the top of the stack."""
+    return dis.opname[code.co_code[offset]] == "GET_ITER"
+
+
 @functools.lru_cache(maxsize=4096)
 def has_try(code: CodeType) -> bool:
     """Whether code has an `except` or a `finally`. The handler of a `with` block is neither."""

@@ -226,6 +226,22 @@ def test_what_another_thread_appends_during_a_trace_is_kept_once():
     assert [x.item() for x in log] == [2, 9, 4, 6] and step.traces == 2
 
 
+@pytest.mark.parametrize("total", [lambda table: sum(table.values()), lambda table: sum(table[key] for key in table)])
+def test_what_another_thread_does_to_a_dict_during_a_trace_is_not_repeated(total):
+    table, pending = {"a": 1, "b": 2}, [{"b": 5}]
+    onlooker = Onlooker(lambda: pending and table.update(pending.pop()))
+
+    @td.jit
+    def step(x):
+        y = x * total(table)
+        onlooker.pause()
+        return y
+
+    assert step(td.ones(())).item() == 6 and table["b"] == 5
+    table["b"] = 2
+    assert step(td.ones(())).item() == 3 and table["b"] == 2
+
+
 @pytest.mark.parametrize("transform", [td.jit, td.vmap])
 def test_a_signal_handler_is_no_part_of_the_traced_function(transform):
     weight, seen = td.full((), 3.0), []

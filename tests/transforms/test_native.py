@@ -148,6 +148,34 @@ def test_a_body_with_an_effect_has_it_once_for_each_row(name, capsys, caplog):
     assert run(td.scan) == run(loop)
 
 
+def test_a_hook_on_a_carry_that_requires_a_gradient_only_after_the_first_row():
+    def slope(scan):
+        def body(h, x):
+            if h.requires_grad:
+                h.register_hook(lambda grad: grad / 2)
+            return h + x * w, h
+
+        w = td.Tensor(1.0, requires_grad=True)
+        scan(body, td.zeros(()), td.ones(LENGTH))[0].backward()
+        return w.grad.item()
+
+    assert slope(td.scan) == slope(loop) == 2
+    with pytest.raises(RuntimeError, match="register_hook"):
+        td.jit(slope)(td.scan)
+
+
+def test_an_unrecorded_write_keeps_a_carry_in_the_graph_that_it_joins_after_the_first_row(run):
+    def last(w):
+        def body(h, x):
+            with td.no_grad():
+                h[0] = 1
+            return h + x * w, None
+
+        return td.scan(body, td.zeros(2), td.ones(LENGTH))[0][1]
+
+    assert run(td.grad(last))(td.Tensor(1.0)).item() == LENGTH
+
+
 def test_indices_mean_what_they_do_in_the_loop():
     table, starts = td.arange(10.0), td.arange(LENGTH) % 10
     sums = td.scan(lambda _, i: (None, table[i : i + 3].sum()), None, starts)[1]

@@ -97,6 +97,14 @@ class Cache:
                 "td.jit cannot follow this Python's bytecode, so it runs eagerly", RuntimeWarning, stacklevel=4
             )
             return self.function(*args, **kwargs)
+        for _ in range(2):  # Another thread may change what the first trace has read.
+            result = self._trace_and_run(entries, args, kwargs)
+            if type(result) is not Miss:
+                return result
+        warnings.warn(f"td.jit: {result} changed during the trace, so this call runs eagerly", RuntimeWarning, 4)
+        return self.function(*args, **kwargs)
+
+    def _trace_and_run(self, entries: list[Specialisation], args: Any, kwargs: Any) -> Any:
         with without_collector():
             writer = self.write(args, kwargs)
         try:
@@ -110,11 +118,9 @@ class Cache:
         except BaseException:
             writer.recording.abandon()
             raise
-        if type(result) is not Miss:
-            return result
-        writer.recording.abandon()
-        warnings.warn(f"td.jit: {result} changed during the trace, so this call runs eagerly", RuntimeWarning, 4)
-        return self.function(*args, **kwargs)
+        if type(result) is Miss:
+            writer.recording.abandon()
+        return result
 
     def _evict(self, latest: list[Specialisation]) -> None:
         latest[:] = [entry for entry in latest if not entry.is_dead()][-ALIKE:]

@@ -117,11 +117,12 @@ class _Scan:
         """Whether the next row would be traced the same way. The first may change a dtype or make a `.grad`."""
         written, cells = set(map(id, captured.written)), set(map(id, captured.cells))
         calls_backward = any(type(cell) is Leaf for cell in captured.written + captured.cleared)
+        sees_graph = calls_backward or (captured.watcher is not None and captured.watcher.reads_requires_grad)
         return not (
             any(x.dtype != y.dtype or x.device != y.device for x, y in zip(self.carry, captured.program.outputs))
             or any(id(leaf) in written for leaf in captured.absent)
             or any(id(leaf) in cells for leaf in captured.cleared)
-            or (calls_backward and any(tracked > x.requires_grad for x, tracked in zip(self.carry, captured.tracked)))
+            or (sees_graph and any(tracked > x.requires_grad for x, tracked in zip(self.carry, captured.tracked)))
         )
 
     def _run_loop(self, captured: Captured, length: int, loop: Run) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.cpython import actions_of, is_immutable_class, variables_of
+from tinygrad_de.cpython import actions_of, is_immutable_class, starts_loop, variables_of
 from tinygrad_de.engine.modes import MODE, using
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.watching import purity, sift
@@ -36,6 +36,7 @@ _READERS = {getattr: "read", hasattr: "read", setattr: "write", delattr: "write"
 _METHOD_READERS = {"__getattribute__": "read", "__setattr__": "write", "__delattr__": "write"}
 _WORD_METHODS = ("lower", "upper", "strip", "replace", "removeprefix", "removesuffix")
 _LOG_LEVELS = ("Logger.isEnabledFor", "Logger.getEffectiveLevel")
+_VIEWS, _CONSUMERS = ("keys", "values", "items"), (all, any, enumerate, list, max, min, set, sorted, sum, tuple)
 _OPENERS = ("__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "dir")
 
 
@@ -90,6 +91,9 @@ class Follower:
 
     def compute(self, count: int) -> None:
         self.push(self.watcher.used(*self._pop_many(count)))
+
+    def iterate(self, _: None) -> None:
+        self.push(self.watcher.look_through(self._pop()))
 
     def compare(self, _: None) -> None:
         for value in self.stack[-2:]:
@@ -296,6 +300,8 @@ class Follower:
             return None
         if function is len and type(first) in (list, dict, tuple, set, np.ndarray):
             return watcher.length(first)
+        if len(arguments) == 1 and (name in _VIEWS if type(owner) is dict else any(function is f for f in _CONSUMERS)):
+            return watcher.look_through(first)
         if function is str and len(arguments) == 1 and type(first) is int:
             return str(first)
         if type(owner) is str and {str, int}.issuperset(map(type, arguments)) and name in _WORD_METHODS:
@@ -354,7 +360,8 @@ class Follower:
 
 @functools.lru_cache(maxsize=4096)
 def _methods_for(code: CodeType) -> dict[int, list[tuple[Callable[[Follower, Any], None], Any]]]:
-    return {at: [(getattr(Follower, name), x) for name, x in actions] for at, actions in actions_of(code).items()}
+    methods = {at: [(getattr(Follower, name), x) for name, x in actions] for at, actions in actions_of(code).items()}
+    return methods | {at: [(Follower.iterate, None)] for at in methods if starts_loop(code, at)}
 
 
 def _is_tensor(value: Any) -> bool:

@@ -98,6 +98,7 @@ class Ledger(ABC):
         inherited: Each outside object that took an attribute from its class, with that attribute's place.
         has_run: The outside functions whose code has run.
         replaced: What the code stored outside, and then replaced again.
+        reads_requires_grad: Whether the code has asked any tensor for that.
         error: The first refusal. It is raised again at the end, in case the code has caught it.
     """
 
@@ -110,6 +111,7 @@ class Ledger(ABC):
         self.inherited: dict[tuple[int, str], tuple[Any, Place]] = {}
         self.has_run: dict[FunctionType, None] = {}
         self.replaced: list[Any] = []
+        self.reads_requires_grad = False
         self.error: TraceError | None = None
         self._appends: defaultdict[int, float] = defaultdict(float)  # By the id of a list, at most so many were made.
         self._used: dict[int, Any] = {}
@@ -182,7 +184,7 @@ class Ledger(ABC):
         if id(owner) not in self.found:
             return kind.get(owner, key)
         if kind is Item and (id(owner), Whole, None) in self.places:
-            self.read_whole(owner)
+            self.read_whole(owner, may_change=False)
             return kind.get(owner, key)
         place = self._place(kind, owner, key)
         value = place.now() if place.written else place.value
@@ -210,18 +212,17 @@ class Ledger(ABC):
             Item.put(earlier, place.key, place.value)
         return earlier
 
-    def whole(self, container: Any) -> Place:
-        """The place of all of a container's parts, any of which may now change."""
+    def whole(self, container: Any, may_change: bool = True) -> Place:
+        """The place of all of a container's parts. Unless the code `may_change` them, only another thread can."""
         whole = self._place(Whole, container, None)
-        if not whole.written:
-            whole.written = True
-            if id(container) in self._written:
-                whole.value = Whole.get(self._earlier_items(container), None)
+        if not whole.written and id(container) in self._written:
+            whole.value, whole.written = Whole.get(self._earlier_items(container), None), True
+        whole.written |= may_change
         return whole
 
-    def read_whole(self, container: Any) -> tuple[Any, ...]:
+    def read_whole(self, container: Any, may_change: bool = True) -> tuple[Any, ...]:
         """Read all the parts that a container had at the start."""
-        whole: Any = self.whole(container)
+        whole: Any = self.whole(container, may_change)
         parts, base = whole.value, built_in_base(container)
         if whole.read:
             return parts  # type: ignore[no-any-return]
@@ -250,7 +251,7 @@ class Ledger(ABC):
 
     def length(self, container: Any) -> int:
         if (id(container), Whole, None) in self.places or id(container) in self._written:
-            self.read_whole(container)
+            self.read_whole(container, may_change=False)
         elif type(container) is np.ndarray:
             return (self.read(Field, container, "shape") or (0,))[0]
         else:

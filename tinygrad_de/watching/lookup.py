@@ -28,6 +28,7 @@ class Lookup(Ledger):
     def attribute(self, owner: Any, name: str) -> Any:
         """`owner.name`. If that runs Python code, the result is UNKNOWN and the code is watched in its turn."""
         kind: Any = type(owner)
+        self.reads_requires_grad |= name == "requires_grad"
         if owner is UNKNOWN:
             return self.any_attribute("" if name == "__dict__" else name, "read")
         if kind is str and name.startswith("format"):  # A field such as "{0.rate}" reads an attribute.

@@ -60,11 +60,12 @@ class Rehearsal(Watcher):
     def read_cache(self, function: FunctionType) -> list[Any]:
         raise Unrepeatable  # It could keep a traced tensor.
 
+    def read_whole(self, container: Any, may_change: bool = True) -> tuple[Any, ...]:
+        if (base := built_in_base(container)) and base.__len__(container) > _MOST_ITEMS:
+            raise Unrepeatable
+        return super().read_whole(container, may_change)
+
     def _seen_in_object(self, value: Any) -> list[Any]:
-        base = built_in_base(value)
-        is_large = (
-            value.nbytes > _MOST_BYTES if type(value) is np.ndarray else base and base.__len__(value) > _MOST_ITEMS
-        )
-        if is_large or issubclass(type(value), io.IOBase):
+        if (type(value) is np.ndarray and value.nbytes > _MOST_BYTES) or issubclass(type(value), io.IOBase):
             raise Unrepeatable
         return super()._seen_in_object(value)

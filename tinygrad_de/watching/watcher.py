@@ -48,6 +48,12 @@ class Watcher(Lookup):
         for name in self._later_names:
             self.any_attribute(name, "read")
 
+    def look_through(self, value: Any) -> Any:
+        """As `used`, for code that only takes the items out of a container, as a loop does."""
+        if type(value) in (dict, list, set) and id(value) in self.found:
+            return self.used(*self.read_whole(value, may_change=False))
+        return self.used(value)
+
     def _seen_in(self, value: Any) -> list[Any]:
         """Note the use of one object, and return those that are used along with it."""
         kind = type(value)

@@ -145,12 +145,20 @@ def _rebind(x: Tensor, result: Tensor, recorded: bool, operation: str) -> None:
             node = _not_a_leaf(result, new)
         elif type(node) is not Leaf:
             node = None
-    elif node is not None and type(node) is not Leaf and (trace := current_mode().trace) and trace.owns_cell(x):
+    elif _may_be_in_replayed_graph(x, node):
         with using(recording=True):  # A replay builds the graph from the steps, so one must say that it stays.
             result = apply(REVALUE, x, wrap(read(result)))
         node = result._node
     set_node(x, node)
     write(x, read(result))
+
+
+def _may_be_in_replayed_graph(x: Tensor, node: Node | None) -> bool:
+    """A replay may be on tracked inputs although the trace was not, as in a loop's later rounds."""
+    trace = current_mode().trace
+    if trace is None or type(node) is Leaf or not trace.owns_cell(x):
+        return False
+    return node is not None or (x.dtype.kind == "f" and read(x).recorded)
 
 
 def _not_a_leaf(result: Tensor, node: Node) -> Node | None:
