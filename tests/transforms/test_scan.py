@@ -250,3 +250,12 @@ def test_a_jitted_loop_reads_its_start_afresh():
     assert f().item() == 8
     start.assign(2.0)
     assert f().item() == 16
+
+
+def test_a_step_with_several_results_is_differentiated_in_a_compiled_loop():
+    def root(matrix, _):
+        values, vectors = td.linalg.eigh(matrix)
+        return (vectors * values.sqrt()) @ vectors.T, None
+
+    gradient = td.jit(td.grad(lambda matrix: td.scan(root, matrix, None, length=2)[0].diagonal().sum()))
+    np.testing.assert_allclose(gradient(td.Tensor([[16.0, 0], [0, 1]])).numpy(), [[1 / 32, 0], [0, 1 / 4]], atol=1e-6)

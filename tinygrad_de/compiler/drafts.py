@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +10,6 @@ from tinygrad_de.compiler.expressions import Buffer, Expression, View, remembere
 from tinygrad_de.compiler.plan import Instruction, Instructions, Kernel, Launch
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.ops import Shape
-
-_ORDER = operator.attrgetter("order")
 
 
 class Store:
@@ -81,11 +78,11 @@ class Draft:
             views[1:] = sorted(views[1:], key=lambda view: -view.buffer.size if view.buffer else 0)
         layouts = tuple(dict.fromkeys([view.strides for view in views]))
         axes, strides_of = _merged_axes(self.shape, self.reduced, layouts, self.vector, self.colliding)
+        expressions = walk([root for store in self.stores for root in store.roots])
         in_registers = {store.view: store.value for store in self.stores} if self.open else {}
         operands: dict[tuple[Buffer, Shape], tuple[int, int]] = {}
         numbers: dict[tuple[Any, ...], int] = {}
         positions: dict[Expression, int] = {}
-        origins = set(self.origins)
 
         def place(view: View) -> tuple[int, int]:
             buffer, offset, strides = view
@@ -96,7 +93,7 @@ class Draft:
             return number, offset - base
 
         # An instruction starts as the plain tuple of its first fields, which is quicker to make and to hash.
-        for x in walk([root for store in self.stores for root in store.roots]):
+        for x in expressions:
             view = x.view
             fields: tuple[Any, ...] = x.op, x.dtype, tuple(map(positions.__getitem__, x.inputs)) if x.inputs else ()
             if view is None:
@@ -109,7 +106,6 @@ class Draft:
             else:
                 fields += place(view)
             positions[x] = numbers.setdefault(fields, len(numbers))
-            origins.add(x.origin)
         instructions = list(numbers)
         for store in self.stores:
             inputs = tuple(map(positions.__getitem__, store.roots))
@@ -121,7 +117,7 @@ class Draft:
         types = tuple([(buffer.dtype, strides) for buffer, strides in operands])
         kernel = Kernel(sizes, reduced, types, _shared(tuple(instructions)), colliding, vector)
         arguments = [(buffer, base) for (buffer, _), (_, base) in operands.items()]
-        return Launch(kernel, arguments, self.device, sorted(origins - {None}, key=_ORDER))
+        return Launch(kernel, arguments, self.device, [x.origin for x in expressions] + self.origins)
 
 
 @remembered

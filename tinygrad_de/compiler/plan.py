@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -128,12 +128,17 @@ def _outlined(numbers: Shape) -> Shape:
 
 @dataclass(eq=False, slots=True)
 class Launch:
-    """Run a kernel. `arguments` give each operand's buffer and offset, and `origins` the traced steps fused into it."""
+    """Run a kernel. `arguments` give each operand's buffer and offset, and `sources` what was fused into it."""
 
     kernel: Kernel
     arguments: list[tuple[Buffer, int]]
     device: str
-    origins: list[Symbol]
+    sources: Sequence[Symbol | None]
+
+    @property
+    def origins(self) -> list[Symbol]:
+        """The traced steps among its sources, in order."""
+        return sorted({x for x in self.sources if x is not None}, key=lambda symbol: symbol.order)
 
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer, _ in self.arguments]

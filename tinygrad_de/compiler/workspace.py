@@ -99,34 +99,32 @@ class Workspace(ABC):
             return False
         if step in self.output_counts or expression.weight > HEAVIEST_EXPRESSION:
             return True
-        if len(expression.views) > _MOST_READS and step.size >= LARGE and _large_reads(value) > _MOST_READS:
+        if not step.shape:
+            return len(users) > 1 or bool(users[0].shape)
+        large = step.size >= LARGE
+        if large and len(expression.views) > _MOST_READS and _large_reads(value) > _MOST_READS:
             return True  # All of those would stay in memory until then.
-        if step.size >= LARGE and self._ends_a_product(step, value):
-            return True
-        if step.size >= UNCACHED and step.op is ADD and self._is_slope(step, value):
+        if large and step.op is ADD and (self._ends_a_product(step, value) or self._is_slope(step, value)):
             return True
         if len(users) == 1:
-            return not step.shape and bool(users[0].shape)
-        if not step.shape:
-            return True
+            return False
         operations = [x.op for x in walk([expression]) if x.inputs]
-        cheap = sum(map(cost_of, operations)) <= _CHEAP and "load" not in operations
-        if step.size >= LARGE and cheap and _large_reads(value) <= 1:
+        if large and sum(map(cost_of, operations)) <= _CHEAP and "load" not in operations and _large_reads(value) <= 1:
             return False  # Computing it again costs no more reading, and saves the writing.
         # A mask is cheaper to compute again than to write and read back.
         return not _MASKS.issuperset(operations)
 
     def _ends_a_product(self, step: Symbol, value: Value) -> bool:
-        """Whether a value, such as a product plus its bias, can be stored in place of that product, and at no cost."""
-        product = next((x for x in step.inputs if x.op is CONTRACT and x.shape == step.shape), None)
-        if product is None or step.op is not ADD or self.only_user(product) is not step or value.expression.weight > 1:
+        """Whether a sum, such as a product plus its bias, can be stored in place of that product, and at no cost."""
+        user = self.only_user(step)
+        if value.expression.weight > 1 or (user is not None and user.op.family == "elementwise"):
             return False
-        return len(self.users[step]) > 1 or self.users[step][0].op.family != "elementwise"
+        return any(x.op is CONTRACT and x.shape == step.shape and self.only_user(x) is step for x in step.inputs)
 
     def _is_slope(self, step: Symbol, value: Value) -> bool:
         """Whether a gradient is multiplied by it, and it can be computed long before, in place of several arrays."""
         user = self.only_user(step)
-        if user is None or user.op is not CHAIN or user.inputs[1] is not step:
+        if step.size < UNCACHED or user is None or user.op is not CHAIN or user.inputs[1] is not step:
             return False
         return _large_reads(value) > 1 and self.timeline.can_join_earlier(value)
 

@@ -14,6 +14,8 @@ def is_linear(step: Symbol) -> bool:
 def _is_costly(step: Symbol) -> bool:
     if step.op is PICK:
         return step.inputs[0].op.family != "attach"
+    if step.parts:  # Several results are saved through their picks.
+        return False
     return step.op.name in TRANSCENDENTAL or step.op.family in ("contraction", "reduction", "host")
 
 

@@ -132,7 +132,7 @@ def _in_parts(launch: Launch) -> list[Launch] | None:
         launch, [*kernel.instructions[: reduction + 1], store], axes, rests, partial, layout + (0,) * len(rests)
     )
     strides = tuple(layout[axes.index(axis)] for axis in free + parts)
-    return [replace(first, origins=_reducing(launch)), _finishing(launch, partial, strides, parts)]
+    return [replace(first, sources=_reducing(launch)), _finishing(launch, partial, strides, parts)]
 
 
 def _finishing(launch: Launch, totals: Buffer, strides: Shape, parts: Sequence[_Axis]) -> Launch:
