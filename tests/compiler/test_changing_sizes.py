@@ -9,6 +9,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.compiler.programs import random_network, run_natively
 from tinygrad_de.compiler.cpu import arenas, launcher, machine_code, tiers
+from tinygrad_de.machine.target import host
 from tinygrad_de.native import forms
 
 
@@ -48,6 +49,21 @@ def test_general_code_made_for_one_size_gives_those_bits_at_others(monkeypatch):
     tuned = [run_natively(gradients, arrays) for arrays in cases]
     only_general_code(monkeypatch)
     np.testing.assert_equal([run_natively(gradients, arrays, general=True) for arrays in cases], tuned)
+
+
+def test_general_code_packs_panels_and_masks_the_ends_of_rows_with_the_bits_of_tuned_code(loads, monkeypatch):
+    def layer(x, weight):
+        return [td.tanh(x @ weight)]
+
+    random = np.random.default_rng(0)
+    sizes = (400, 90, 301), (421, 129, 295), (390, 70, 304)
+    cases = [[random.normal(size=shape).astype(np.float32) for shape in ((m, k), (k, n))] for m, k, n in sizes]
+    tuned = [run_natively(layer, arrays) for arrays in cases]
+    loads.clear()
+    only_general_code(monkeypatch)
+    np.testing.assert_equal([run_natively(layer, arrays, threads=3, general=True) for arrays in cases], tuned)
+    assert "alloca" in loads[0]
+    assert ("llvm.masked.store" in loads[0]) == (host().vector_bytes >= 32)
 
 
 @pytest.mark.filterwarnings("ignore:td.jit")

@@ -4,8 +4,9 @@ import pytest
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.compiler.programs import assert_matches_eager, plan_of, random_network, run_natively
+from tinygrad_de.compiler.cpu import tiers
 from tinygrad_de.compiler.cpu.machine_code import source_of
-from tinygrad_de.compiler.cpu.schedule import schedule
+from tinygrad_de.compiler.cpu.schedule import general_schedule, schedule
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.machine.target import Target, host, load, parse
@@ -67,7 +68,9 @@ def test_every_vector_width_gives_the_same_results(features, seed):
 def test_kernels_compile_for_other_processors(target):
     plans = [plan_of(*random_network(seed), target=target)[0] for seed in range(12)]
     kernels = {step.kernel for plan in plans for step in plan.all_steps() if isinstance(step, Launch)}
-    assembly = target.machine().emit_assembly(parse(source_of([(x, schedule(x, target, 2)) for x in kernels])))
+    tuned = [(x, schedule(x, target, 2)) for x in kernels]
+    general = [(tiers._general_code_for(x, target)[1], general_schedule(x, target)) for x in kernels if x.reduced]
+    assembly = target.machine().emit_assembly(parse(source_of(tuned + general)))
     assert ("zmm" if target.is_x86 else "fmla") in assembly
 
 

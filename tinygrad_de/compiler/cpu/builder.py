@@ -44,8 +44,9 @@ def typed(x: Register) -> str:
     return f"{type_of(x.dtype, x.width)} {x.text}"
 
 
-def _mangled(x: Register) -> str:
-    return f"{f'v{x.width}' * (x.width > 1)}f{8 * x.dtype.itemsize}"
+def _mangled(dtype: DType, width: int) -> str:
+    element = f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    return element if width == 1 else f"v{width}{element}"
 
 
 class Builder(Scalars):
@@ -152,7 +153,7 @@ class Builder(Scalars):
             text = f"fneg {typed(inputs[0])}"
         else:
             kind = type_of(dtype, width)
-            function = f"{kind} @llvm.{_INTRINSICS.get(name, name)}.{_mangled(inputs[0])}"
+            function = f"{kind} @llvm.{_INTRINSICS.get(name, name)}.{_mangled(inputs[0].dtype, width)}"
             self.declarations.add(f"declare {function}({', '.join([kind] * len(inputs))})")
             text = f"call {function}({', '.join(map(typed, inputs))})"
         return Register(self, self.pure(text), dtype, width)
@@ -161,14 +162,28 @@ class Builder(Scalars):
         text = elements.text if isinstance(elements, Register) else str(elements)
         return pointer if text == "0" else self.pure(f"getelementptr i{8 * dtype.itemsize}, ptr {pointer}, i64 {text}")
 
-    def load(self, pointer: str, dtype: DType, width: int = 1) -> Register:
+    def load(self, pointer: str, dtype: DType, width: int = 1, mask: Register | None = None) -> Register:
+        """Lanes outside a `mask` touch no memory, and hold zeros."""
         stored = BYTE if dtype.kind == "b" else dtype
-        text = self.emit(f"load {type_of(stored, width)}, ptr {pointer}, align {dtype.itemsize}")
+        kind = type_of(stored, width)
+        if mask is None or width == 1:
+            text = self.emit(f"load {kind}, ptr {pointer}, align {dtype.itemsize}")
+        else:
+            function = f"{kind} @llvm.masked.load.{_mangled(stored, width)}.p0"
+            self.declarations.add(f"declare {function}(ptr, i32, {type_of(BOOL, width)}, {kind})")
+            text = self.emit(f"call {function}(ptr {pointer}, i32 1, {typed(mask)}, {kind} zeroinitializer)")
         return Register(self, text, stored, width).astype(dtype)
 
-    def store(self, pointer: str, x: Register) -> None:
+    def store(self, pointer: str, x: Register, mask: Register | None = None) -> None:
         x = x.astype(BYTE) if x.dtype.kind == "b" else x
-        self.lines.append(f"store {typed(x)}, ptr {pointer}, align {x.dtype.itemsize}")
+        if mask is None or x.width == 1:
+            self.lines.append(f"store {typed(x)}, ptr {pointer}, align {x.dtype.itemsize}")
+        else:
+            function = f"void @llvm.masked.store.{_mangled(x.dtype, x.width)}.p0"
+            self.declarations.add(
+                f"declare {function}({type_of(x.dtype, x.width)}, ptr, i32, {type_of(BOOL, x.width)})"
+            )
+            self.lines.append(f"call {function}({typed(x)}, ptr {pointer}, i32 1, {typed(mask)})")
 
     def prefetch(self, pointer: str, to_write: bool) -> None:
         """Ask for a cache line ahead of its use. Any address will do."""

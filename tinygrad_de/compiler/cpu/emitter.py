@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tinygrad_de.compiler.cpu.schedule import ANY_PARTS, Schedule
+from tinygrad_de.compiler.cpu.schedule import ANY_PARTS, LARGEST_PANEL, Schedule
 from tinygrad_de.compiler.cpu.vector_math import VectorMath
 from tinygrad_de.compiler.expressions import dense_strides
 from tinygrad_de.compiler.plan import ALIGNMENT, REDUCTIONS, Given, Instruction, Kernel
@@ -31,12 +31,16 @@ _BYTES_AHEAD = 512
 
 
 class Corner(NamedTuple):
-    """Where the loops that are open so far have got to, and the values that are known there."""
+    """Where the loops that are open so far have got to, and the values that are known there.
+
+    At the end of a vector axis of given size, `mask` holds the lanes that lie within it.
+    """
 
     operands: list[tuple[str, Shape]]
     positions: dict[int, Register]
     extents: dict[int, int]
     values: dict[Any, Register]
+    mask: Register | None = None
 
 
 def emit(name: str, kernel: Kernel, schedule: Schedule) -> tuple[str, set[str]]:
@@ -92,8 +96,11 @@ class _Emitter:
             self._nest(order, corner, [], self._tile)
             return
         load, depth = schedule.panel
-        size = math.prod(kernel.sizes[axis] for axis in self.summed) * schedule.step(schedule.vector or 0)
-        panel = self.code.emit(f"alloca i8, i64 {size * kernel.instructions[load].dtype.itemsize}, align 64")
+        size = LARGEST_PANEL
+        if not self.general:
+            terms = math.prod(kernel.sizes[axis] for axis in self.summed)
+            size = terms * schedule.step(schedule.vector or 0) * kernel.instructions[load].dtype.itemsize
+        panel = self.code.emit(f"alloca i8, i64 {size}, align 64")
         self._nest(
             order[:depth],
             corner,
@@ -155,17 +162,23 @@ class _Emitter:
         return carried
 
     def _any_length(self, axis: int, corner: Corner, carried: list[Register], inner: Body) -> list[Register]:
-        """Loop over an axis whose size is given: in whole tiles, then in single registers, then one by one."""
+        """Loop over an axis whose size is given: in whole tiles, in single registers, then masked or one by one."""
         code, size, step = self.code, self._number(self.kernel.sizes[axis]), self.schedule.step(axis)
         start, stop = self._number(0), size
         if axis == self.schedule.split:
             part, parts, tiles = Register(code, "%part", INT64), self._word(-2), code.quotient(size, step)
             start, stop = (code.quotient(bound * tiles, parts) * step for bound in (part, part + 1))
             stop = code.where(part + 1 == parts, size, stop)
-        for extent in dict.fromkeys([step, self.schedule.lanes if axis == self.schedule.vector else 1, 1]):
+        lanes = self.schedule.lanes if axis == self.schedule.vector else 1
+        masked = lanes > 1 and self.schedule.masked
+        for extent in dict.fromkeys([step, lanes] if masked else [step, lanes, 1]):
             last = stop if extent == 1 else code.quotient(stop, extent) * extent
             carried = self._walk(axis, start, last, extent, corner, carried, inner, maybe=True)
             start = last
+        if masked:
+            left = (stop - start).astype(np.int32)
+            end = corner._replace(mask=self._lane_numbers(lanes, left.dtype) < left)
+            code.when(left > 0, lambda: inner(self._advance(end, axis, start, lanes), []))
         return carried
 
     def _walk(
@@ -205,9 +218,8 @@ class _Emitter:
                 offset = offsets[stride] if offsets and stride in offsets else self._times(position, stride)
                 pointer = self.code.offset(pointer, dtype, offset)
             operands.append((pointer, strides))
-        return Corner(
-            operands, corner.positions | {axis: position}, corner.extents | {axis: extent}, dict(corner.values)
-        )
+        positions, extents = corner.positions | {axis: position}, corner.extents | {axis: extent}
+        return Corner(operands, positions, extents, dict(corner.values), corner.mask)
 
     def _hoist(self, corner: Corner) -> None:
         """Compute now the scalars that the loops still to come do not change."""
@@ -252,7 +264,9 @@ class _Emitter:
             elif x.op != "load":
                 values[key] = self.code.apply(x.op, x.dtype, *[values[known] for known in keys])
             elif not self._load_block(current, corner, point):
-                values[key] = self._load(self._addresses(x, [values[known] for known in keys], corner, point), x)
+                values[key] = self._load(
+                    self._addresses(x, [values[known] for known in keys], corner, point), x, corner
+                )
         return values[key]
 
     def _index(self, x: Instruction, corner: Corner, point: Point) -> Register:
@@ -298,8 +312,10 @@ class _Emitter:
             corner.values[self._key(number, point | {other: column})] = register
         return True
 
-    def _load(self, addresses: list[tuple[str, int]], x: Instruction) -> Register:
-        return self.code.from_lanes([self.code.load(pointer, x.dtype, width) for pointer, width in addresses])
+    def _load(self, addresses: list[tuple[str, int]], x: Instruction, corner: Corner) -> Register:
+        return self.code.from_lanes(
+            [self.code.load(pointer, x.dtype, width, corner.mask) for pointer, width in addresses]
+        )
 
     def _tile(self, corner: Corner, _: list[Register]) -> list[Register]:
         points = self._points(corner, self.schedule.order)
@@ -318,7 +334,7 @@ class _Emitter:
                 if x.op == "check":
                     self._check(x, value, corner)
                 else:
-                    self._store(x, value, self._addresses(x, shifts, corner, point))
+                    self._store(x, value, self._addresses(x, shifts, corner, point), corner)
         return []
 
     def _prefetch(self, corner: Corner, points: list[Point]) -> None:
@@ -344,21 +360,23 @@ class _Emitter:
             return terms
 
         span = range(len(matrices[0][0]))
-        columns = [mixed([self._load(cell(load, cells[:2], i, j), load) for i in span]) for j in span]
+        columns = [mixed([self._load(cell(load, cells[:2], i, j), load, corner) for i in span]) for j in span]
         for a, row in enumerate(zip(*columns)):
             for b, value in enumerate(mixed(row)):
-                self._store(store, value, cell(store, cells[2:], a, b))
+                self._store(store, value, cell(store, cells[2:], a, b), corner)
 
-    def _store(self, x: Instruction, value: Register, addresses: list[tuple[str, int]]) -> None:
+    def _store(self, x: Instruction, value: Register, addresses: list[tuple[str, int]], corner: Corner) -> None:
         code = self.code
         if self.schedule.prefetching and not self.reductions and len(x.inputs) == 1 and addresses[0][1] > 1:
             (pointer, width), size = addresses[0], x.dtype.itemsize
             for lane in range(0, width, ALIGNMENT // size):
                 code.prefetch(code.offset(pointer, x.dtype, _BYTES_AHEAD // size + lane), to_write=True)
         if x.combine is not None:
-            value = code.apply(x.combine, x.dtype, self._load(addresses, x), value)
+            value = code.apply(x.combine, x.dtype, self._load(addresses, x, corner), value)
         for lane, (pointer, width) in enumerate(addresses):
-            code.store(pointer, code.spread(value, width) if len(addresses) == 1 else code.lane(value, lane))
+            code.store(
+                pointer, code.spread(value, width) if len(addresses) == 1 else code.lane(value, lane), corner.mask
+            )
 
     def _check(self, x: Instruction, index: Register, corner: Corner) -> None:
         low, high = map(self._number, x.bounds)
@@ -415,7 +433,8 @@ class _Emitter:
     def _pack(self, corner: Corner, number: int, panel: str) -> Corner:
         """Copy what one tile reads of a factor to `panel`. Rows that lie far apart would evict each other."""
         x, vector = self.kernel.instructions[number], self.schedule.vector or 0
-        shape = (*[self.kernel.sizes[axis] for axis in self.summed], self.schedule.step(vector))
+        # The length of the outermost axis affects no stride, and general code does not know it.
+        shape = (2, *[self.kernel.sizes[axis] for axis in self.summed[1:]], self.schedule.step(vector))
         by_axis = dict(zip((*self.summed, vector), dense_strides(shape)))
         strides = tuple(by_axis.get(axis, 0) for axis in range(len(self.kernel.sizes)))
 
@@ -430,5 +449,5 @@ class _Emitter:
 
         self._nest(self.summed, corner, [], copy)
         operands = list(corner.operands)
-        operands[x.operand] = self.code.offset(panel, x.dtype, -x.offset), strides
+        operands[x.operand] = panel, strides
         return corner._replace(operands=operands)

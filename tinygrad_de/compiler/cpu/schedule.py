@@ -18,7 +18,7 @@ _CYCLES_PER_THREAD = 3000  # Handing work to another core costs about a tenth of
 _BYTES_PER_CYCLE = 32
 _BYTES_BETWEEN_CORES = 4
 _STALL = 20  # Cycles that a load waits for a store which it overlaps only in part.
-_LARGEST_PANEL = 256 * 1024
+LARGEST_PANEL = 256 * 1024
 _WORTH_PREFETCHING = 4096  # Elements of results.
 _WORTH_CODE = 1 << 15
 _CACHED = 96 * 1024
@@ -33,6 +33,7 @@ class Schedule(NamedTuple):
     split: The axis whose loop is divided into `parts`, one for each thread.
     panel: A load whose part of the tile is first copied to adjacent memory, and the depth of loops where that happens.
     prefetching: Whether to ask for the memory of results ahead of time. Another core may hold it, which takes long.
+    masked: Whether general code takes the end of the vector axis as one register with a mask.
     """
 
     vector: int | None
@@ -44,6 +45,7 @@ class Schedule(NamedTuple):
     parts: int = 1
     panel: tuple[int, int] | None = None
     prefetching: bool = False
+    masked: bool = False
 
     def step(self, axis: int) -> int:
         return self.tile.get(axis, 1) * (self.lanes if axis == self.vector else 1)
@@ -55,7 +57,17 @@ def schedule(kernel: Kernel, target: Target, threads: int) -> Schedule:
 
 def general_schedule(kernel: Kernel, target: Target) -> Schedule:
     """For code that serves other sizes too, and learns the number of its parts at run time."""
-    return _divided(kernel, *on_one_thread(kernel, target), 2)._replace(panel=None, parts=ANY_PARTS)
+    plan = _divided(kernel, *on_one_thread(kernel, target), 2)
+    # Only AVX has masks for memory, and only for whole words that lie side by side.
+    masked = plan.vector in plan.order and target.vector_bytes >= 32
+    masked = masked and not _traits_of(kernel.outline()).scattered[plan.vector or 0]
+    masked = masked and all(dtype.itemsize >= 4 or not own[plan.vector or 0] for dtype, own in kernel.operands)
+    return plan._replace(panel=general_panel(plan), parts=ANY_PARTS, masked=masked)
+
+
+def general_panel(plan: Schedule) -> tuple[int, int] | None:
+    """General code packs a factor only along one summed axis, whose size then does not affect the panel's strides."""
+    return plan.panel if len(plan.summed) == 1 else None
 
 
 def useful_threads(kernel: Kernel, target: Target, threads: int) -> int:
@@ -217,12 +229,12 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
     itemsize = kernel.instructions[factors[0]].dtype.itemsize
     volumes = [extent(sizes, side) * itemsize for side in strides]
     outer = 0 if volumes[0] > volumes[1] else 1
-    cached = _LARGEST_PANEL if kernel.colliding else _CACHED  # Colliding results would stream past as well.
+    cached = LARGEST_PANEL if kernel.colliding else _CACHED  # Colliding results would stream past as well.
     if vector < rank and not strides[outer][vector] and volumes[1 - outer] > cached:
         outer = 1 - outer
     order = sorted(range(rank), key=lambda axis: (not strides[outer][axis], not strides[1 - outer][axis]))
     depth = sum(bool(strides[outer][axis]) for axis in range(rank))
-    if volumes[1 - outer] <= _LARGEST_PANEL:  # All of the other factor stays in cache, so go as the result lies.
+    if volumes[1 - outer] <= LARGEST_PANEL:  # All of the other factor stays in cache, so go as the result lies.
         result = kernel.strides_of(kernel.instructions[-1])
         order[:depth] = sorted(order[:depth], key=lambda axis: 0 if kernel.colliding else -abs(result[axis]))
     order[depth:] = sorted(order[depth:], key=lambda axis: -abs(strides[1 - outer][axis]))
@@ -238,7 +250,7 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
     only_vector = all(axis == vector or not strides[outer][axis] for axis in tile)
     evicting = far_apart and strides[outer][inner[-1]] * itemsize % 1024 == 0 and summed >= 256
     if vector in order[:depth] and only_vector and far_apart and reuse >= (3 if evicting else 10) and summed >= 64:
-        fitting = summed * plan.step(vector) * itemsize <= _LARGEST_PANEL
+        fitting = summed * plan.step(vector) * itemsize <= LARGEST_PANEL
         operand = kernel.instructions[factors[outer]].operand
         fitting &= sum(x.op in ("load", "store") and x.operand == operand for x in kernel.instructions) == 1
         plan = plan._replace(panel=(factors[outer], depth) if fitting else None)

@@ -11,7 +11,14 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from tinygrad_de.compiler.cpu.machine_code import Code, compile_kernels, find
-from tinygrad_de.compiler.cpu.schedule import Schedule, general_schedule, on_one_thread, schedule, useful_threads
+from tinygrad_de.compiler.cpu.schedule import (
+    Schedule,
+    general_panel,
+    general_schedule,
+    on_one_thread,
+    schedule,
+    useful_threads,
+)
 from tinygrad_de.compiler.plan import Given, Instructions, Kernel
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.machine.target import COMPILING, Target
@@ -100,7 +107,8 @@ def _general_code_for(kernel: Kernel, target: Target) -> tuple[Hashable, Kernel,
     """Its key in the cache of code, its kernel, and the numbers that make it compute `kernel`."""
     plan = on_one_thread(kernel, target)[0]
     form, numbers = _generalised(kernel, plan)
-    return (form, target, _what_rounding_depends_on(kernel, plan)), form, numbers
+    packing = general_panel(plan) and (plan.panel, plan.step(plan.vector or 0))  # A wider panel might not fit.
+    return (form, target, packing, _what_rounding_depends_on(kernel, plan)), form, numbers
 
 
 def _what_rounding_depends_on(kernel: Kernel, plan: Schedule) -> Hashable:
