@@ -126,6 +126,13 @@ def test_backward_passes_through_the_same_values_merge_unless_each_is_needed():
     assert count_of("contract", lambda *x: gradients(*x, apart=True), arrays) == 2 + 3 * 3
 
 
+def test_products_that_a_user_adds_stay_apart():
+    high, low = np.full((100, 30), 1e8, np.float32), np.ones((100, 30), np.float32)
+    low[:, 1], weight = 3, np.zeros((30, 30), np.float32)
+    weight[:2] = [[-1], [1]]
+    np.testing.assert_array_equal(run_natively(lambda a, b, w: [a @ w + b @ w], [high, low, weight])[0], 2)
+
+
 @pytest.mark.parametrize("activation", [F.gelu, F.silu, lambda x: F.gelu(x, "tanh")])
 def test_a_large_activation_keeps_only_its_slope_for_the_backward_pass(activation):
     def layers(x, weight):

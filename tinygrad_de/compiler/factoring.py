@@ -13,6 +13,7 @@ from tinygrad_de.ops.contraction import CONTRACT
 from tinygrad_de.ops.elementwise import ADD, CHAIN, NEGATIVE
 from tinygrad_de.ops.movement import BROADCAST, EMBED, OVERLAP_ADD, RESHAPE, SLICE, TRANSPOSE, WINDOWS
 from tinygrad_de.ops.reduction import SUM
+from tinygrad_de.programs.capture import dependents
 from tinygrad_de.programs.program import Program
 
 UNCACHED = 1 << 17
@@ -60,11 +61,14 @@ class _Merging:
         self.new = new
         self.totals: dict[tuple[int, ...], Symbol] = {}
         self.inner = {x for step in new.program.steps if _is_sum(step) for x in step.inputs if new.uses[x] == 1}
+        # Only derivative rules make a `chain`. Sums that a user wrote keep their order, which may be deliberate.
+        self.gradients = dependents(new.program, [step for step in new.program.steps if step.op is CHAIN])
 
     def rule(self, new: Rewriter, step: Symbol) -> Symbol | None:
         if not _is_sum(step) or step in self.inner:
             return None
-        maps = [key for x in self._terms([step]) if x.op in (CONTRACT, SUM) for key, _ in _linear_maps(x)]
+        terms = self._terms([step])
+        maps = [key for x in terms if x.op in (CONTRACT, SUM) and x in self.gradients for key, _ in _linear_maps(x)]
         return self._total([step], 0) if len(set(maps)) < len(maps) else None
 
     def _terms(self, symbols: Sequence[Symbol]) -> list[Symbol]:
