@@ -52,8 +52,8 @@ def _mangled(dtype: DType, width: int) -> str:
 class Builder(Scalars):
     """Arithmetic is exactly IEEE, like NumPy's, except while `contracting` allows fused multiply-adds."""
 
-    def __init__(self, tuning: bool = True) -> None:
-        self.tuning = tuning
+    def __init__(self, shows_counters: bool = True) -> None:
+        self.shows_counters = shows_counters
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self.block = "entry"
@@ -191,9 +191,9 @@ class Builder(Scalars):
         self.lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 {int(to_write)}, i32 3, i32 1)")
 
     def stepped(self, counter: Register, step: Register) -> Register:
-        """A loop's next count. Only tuned code shows it to LLVM's analysis, which gains 2% for a third of its time."""
+        """A loop's next count. Unless it `shows_counters`, LLVM cannot analyse it, and takes a third less time."""
         total = self.emit(f"add nsw {typed(counter)}, {step.text}")
-        return Register(self, total if self.tuning else self.emit(f"freeze i64 {total}"), INT64)
+        return Register(self, total if self.shows_counters else self.emit(f"freeze i64 {total}"), INT64)
 
     def _start(self, label: str) -> None:
         self.lines.append(f"{label}:")

@@ -82,7 +82,9 @@ class _Sum:
 
 class _Emitter:
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
-        self.kernel, self.schedule, self.code = kernel, schedule, VectorMath(tuning=schedule.parts != ANY_PARTS)
+        self.kernel, self.schedule = kernel, schedule
+        # Only the loops of a tuned product are tight enough to gain from LLVM's analysis.
+        self.code = VectorMath(shows_counters=schedule.parts != ANY_PARTS and bool(kernel.factors()))
         self.axes_of = kernel.axes_of()
         self.reductions = [number for number, x in enumerate(kernel.instructions) if x.op in REDUCTIONS]
         self.summed, self.general = schedule.summed, schedule.parts == ANY_PARTS
