@@ -216,6 +216,15 @@ def test_a_result_requires_a_gradient_only_if_one_can_reach_an_input():
     assert [z.requires_grad for z in native()(lambda x, y: [x + 1, x + y])(x, y)] == [False, True]
 
 
+def test_clipping_plans_nothing_for_a_changing_set_of_gradients():
+    experts, before = [td.ones(3000 + size, requires_grad=True) for size in range(4)], choice._entry.cache_info()
+    for unused in experts:
+        for expert in experts:
+            expert.grad = None if expert is unused else 1
+        assert td.optim.clip_grad_norm_(experts, 1.0).item() == pytest.approx((12006 - unused.size) ** 0.5)
+    assert choice._entry.cache_info() == before
+
+
 def test_a_step_in_place_changes_nothing_that_someone_else_holds():
     td.manual_seed(0)
     model = td.nn.Sequential(td.nn.Linear(30, 20), td.nn.Linear(20, 2))

@@ -13,12 +13,12 @@ from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.optim.groups import checked_number, distinct_tensors
 
 
-def _with_gradients(
-    operation: str, parameters: Tensor | Iterable[Tensor], name: str, limit: float
-) -> list[tuple[Tensor, Tensor]]:
+def _gradients(operation: str, parameters: Tensor | Iterable[Tensor], name: str, limit: float) -> list[Tensor | None]:
+    """None for a parameter that could have one, but has not."""
     if not isinstance(limit, Tensor | StandIn) and limit != math.inf:
         checked_number(operation, name, limit)
-    return [(tensor, grad) for tensor in distinct_tensors(operation, parameters) if (grad := tensor.grad) is not None]
+    tensors = distinct_tensors(operation, parameters)
+    return [grad for tensor in tensors if (grad := tensor.grad) is not None or tensor.requires_grad]
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
@@ -29,17 +29,19 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     >>> clip_grad_norm_([w], 5.0).item(), w.grad.tolist()
     (50.0, [3.0, 4.0])
     """
-    pairs = _with_gradients("clip_grad_norm_", parameters, "max_norm", max_norm)
+    found = _gradients("clip_grad_norm_", parameters, "max_norm", max_norm)
     if not norm_type > 0:
         raise ValueError(f"clip_grad_norm_: norm_type must be above 0, such as 2 or math.inf, got {norm_type!r}")
-    grads = [grad for _, grad in pairs if grad.size]
+    grads = [grad for grad in found if grad is not None and grad.size]
     if not grads:
         return Tensor(0.0)
-    clipped = _clipped_natively if sum(grad.size for grad in grads) >= MANY_OPS else _clipped
+    # Where some are missing, as in a mixture of experts, each step may have others, and would need a new plan.
+    is_complete = all(grad is not None for grad in found)
+    clipped = _clipped_natively if is_complete and sum(grad.size for grad in grads) >= MANY_OPS else _clipped
     norm, results = clipped(grads, max_norm if isinstance(max_norm, Tensor) else scalar(max_norm, FLOAT64), norm_type)
     for grad, result in zip(grads, results):
         grad.assign(result)
-    return norm.astype(pairs[0][1].dtype)
+    return norm.astype(grads[0].dtype)
 
 
 def _clipped(given: list[Tensor], max_norm: Tensor, norm_type: float) -> tuple[Tensor, list[Tensor]]:
@@ -72,5 +74,6 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     >>> w.grad.tolist()
     [-1.0, 0.5]
     """
-    for _, grad in _with_gradients("clip_grad_value_", parameters, "clip_value", clip_value):
-        grad.assign(clip(grad, -clip_value, clip_value))
+    for grad in _gradients("clip_grad_value_", parameters, "clip_value", clip_value):
+        if grad is not None:
+            grad.assign(clip(grad, -clip_value, clip_value))
