@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import logging
+import subprocess
 import sys
 import time
 import warnings
@@ -174,6 +175,17 @@ def test_an_unrecorded_write_keeps_a_carry_in_the_graph_that_it_joins_after_the_
         return td.scan(body, td.zeros(2), td.ones(LENGTH))[0][1]
 
     assert run(td.grad(last))(td.Tensor(1.0)).item() == LENGTH
+
+
+def test_the_first_call_in_a_process_gives_the_same_bits_as_later_ones():
+    script = """
+import copy, numpy as np, tinygrad_de as td
+class Settings: rate = 0.9
+def body(h, x): return td.tanh(h * copy.copy(Settings()).rate + x) + float(np.finfo("float32").tiny), h
+xs = td.randn(200, 5)
+assert td.scan(body, td.zeros(5), xs)[1].tolist() == td.scan(body, td.zeros(5), xs)[1].tolist()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_indices_mean_what_they_do_in_the_loop():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 from types import CodeType, FunctionType
 from typing import Any, NoReturn
@@ -18,6 +19,10 @@ _QUIET = {purity.PACKAGE, "builtins", "math", "_operator", "operator", "itertool
 _LOUD = {"print", "save", "savez", "savetxt", "tofile", "cache_clear", *purity.ONLY_OUTPUT}
 # Watching copies what the code uses, and must stay cheap beside the loop that it replaces.
 _MOST_ITEMS, _MOST_BYTES = 1000, 1 << 20
+
+# NumPy finds some of these limits on first use. That would stop the first rehearsal alone, and change its rounding.
+for _dtype in (np.float32, np.float64):
+    inspect.getmembers(np.finfo(_dtype))
 
 
 class Unrepeatable(BaseException):

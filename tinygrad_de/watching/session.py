@@ -51,7 +51,7 @@ class _Session(Pausable):
             return None
         if current_mode().trace is None:  # It is run time.
             return None
-        if code.co_name == "__del__":
+        if code.co_name == "__del__" or (module, code.co_name) == ("copyreg", "_slotnames"):  # It only fills a cache.
             trust = Trust.MUTED
         if trust is Trust.STANDARD and type(caller) is not _Frame and not any(x.knows(code) for x in self.watchers):
             return None
