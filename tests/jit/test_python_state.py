@@ -171,6 +171,16 @@ def test_a_change_shows_on_the_next_call(way, values, traces):
     agree(scenario, traces)
 
 
+def test_an_object_that_is_reached_only_through_a_kept_method_is_watched():
+    table, holder = {"scale": 1}, types.SimpleNamespace(scale=1)
+    get, values, read = table.get, table.values, holder.__getattribute__
+    ways = [lambda x: x * get("scale"), lambda x: x * sum(values()), lambda x: x * read("scale")]
+    functions = list(map(td.jit, ways))
+    for scale in (1, 5):
+        table["scale"] = holder.scale = scale
+        assert [f(td.ones(())).item() for f in functions] == [scale] * 3
+
+
 def test_a_changed_float_needs_no_new_machine_code(monkeypatch):
     compiled, compile_program = [], specialisation.compile_program
     monkeypatch.setattr(specialisation, "compile_program", lambda *a: compiled.append(1) or compile_program(*a))

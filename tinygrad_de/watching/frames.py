@@ -282,6 +282,8 @@ class Follower:
         name = getattr(function, "__name__", None) if is_immutable_class(type(function)) else None
         if owner is not None and not issubclass(type(owner), type):
             arguments = [owner, *arguments]
+            if id(function) in watcher.found:  # Kept as `get = settings.get`, it may be the only way to its object.
+                watcher.read(Field, function, "__self__")
         first, second = [*arguments, UNKNOWN, UNKNOWN][:2]
         if name in _METHOD_READERS or any(function is reader for reader in _READERS):
             watcher.used(*arguments[2:])
