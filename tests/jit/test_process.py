@@ -226,7 +226,7 @@ def test_what_another_thread_appends_during_a_trace_is_kept_once():
     assert [x.item() for x in log] == [2, 9, 4, 6] and step.traces == 2
 
 
-@pytest.mark.parametrize("total", [lambda table: sum(table.values()), lambda table: sum(table[key] for key in table)])
+@pytest.mark.parametrize("total", [lambda table: sum(table.values()), lambda table: sum([table[k] for k in table])])
 def test_what_another_thread_does_to_a_dict_during_a_trace_is_not_repeated(total):
     table, pending = {"a": 1, "b": 2}, [{"b": 5}]
     onlooker = Onlooker(lambda: pending and table.update(pending.pop()))
