@@ -64,6 +64,29 @@ def test_numpy_has_its_threads_back_afterwards():
         set_threads(usual)
 
 
+@pytest.mark.parametrize(
+    ("left", "right", "dtype"),
+    [
+        ((70, 12289), (12289, 90), "float32"),
+        ((2, 9, 12288), (2, 12288, 30), "float32"),
+        ((30000,), (30000,), "float64"),
+    ],
+)
+def test_a_long_sum_of_products_does_not_depend_on_the_threads_of_numpy(left, right, dtype):
+    get_threads, set_threads = map(openblas.routine, ("openblas_get_num_threads", "openblas_set_num_threads"))
+    if get_threads is None:
+        pytest.skip("this NumPy has another BLAS")
+    usual, a, b, results = get_threads(), td.randn(left, dtype=dtype), td.randn(right, dtype=dtype), []
+    try:
+        for count in (1, 2):
+            set_threads(count)
+            results.append((a @ b).numpy())
+    finally:
+        set_threads(usual)
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(results[0], a.numpy().astype("float64") @ b.numpy(), atol=5000 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize(("lead", "units"), [((3, 20), 70), ((), 500), ((500,), 1)])
 def test_a_large_layer_has_the_derivatives_of_a_product_and_a_sum(lead, units):
     arrays = [np.random.default_rng(0).normal(size=shape) for shape in [(*lead, 600), (units, 600), (units,)]]

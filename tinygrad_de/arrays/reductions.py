@@ -262,7 +262,7 @@ def _as_factors(x: Tensor) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, exact=True)
+@native(MANY_PASSES)
 def prod(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The product. It is taken in pairs and never divides, so its derivatives are exact at zeros."""
     x = _accumulator(x, dtype)
@@ -290,7 +290,7 @@ def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, exact=True)
+@native(MANY_PASSES)
 def cumprod(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running products along an axis, or of the flattened tensor. Its derivatives are exact at zeros.
 

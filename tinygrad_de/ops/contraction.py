@@ -89,13 +89,16 @@ def _grouped(labels: Labels, order: Shape) -> tuple[bool, list[Shape], Shape | N
     return swap, [stacked, rows, summed, columns], *moves, axes(stacked + rows + columns, result)
 
 
-def _product_in_parts(a: Array, b: Array) -> Array:
+def _product_in_parts(xp: Any, a: Array, b: Array) -> Array:
     """a @ b as a sum of products of `LONG` terms, since BLAS may add all the terms one after another."""
-    parts = a.shape[-1] // LONG
+    is_large = xp is np and a.size > 0 and a.shape[-2] * LONG * b.shape[-1] > ONE_THREAD
+    if is_large and a.ndim > 2:
+        return np.stack([_product_in_parts(xp, *pair) for pair in zip(a, b)])
+    product, parts = large_product() if is_large else xp.matmul, a.shape[-1] // LONG
     end = parts * LONG
     left = a[..., :end].reshape(*a.shape[:-1], parts, LONG).swapaxes(-3, -2)
     right = b[..., :end, :].reshape(*b.shape[:-2], parts, LONG, b.shape[-1])
-    return ((left @ right).sum(-3, np.float64) + a[..., end:] @ b[..., end:, :]).astype(a.dtype)
+    return (product(left, right).sum(-3, np.float64) + product(a[..., end:], b[..., end:, :])).astype(a.dtype)
 
 
 @functools.cache
@@ -123,8 +126,8 @@ def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
     b = b if right_shape is None else b.reshape(right_shape)
     if terms == 1 and (a.ndim > 2 or a.size == 1 or b.size == 1):  # `dot` skips a lone 0, and so the NaN of 0 * inf.
         product = a * b
-    elif terms > 2 * LONG and a.dtype == np.float32:
-        product = _product_in_parts(a, b)
+    elif terms > 2 * LONG and (a.dtype == np.float32 or (a.dtype.kind == "f" and a.shape[-2] == b.shape[-1] == 1)):
+        product = _product_in_parts(xp, a, b)  # OpenBLAS's threads would share the sum of a long dot product.
     elif xp is np and a.size * b.shape[-1] > ONE_THREAD and a.dtype.kind == "f":
         product = large_product()(a, b)
     else:
