@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -218,34 +219,26 @@ class Plan:
     arena_sizes: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        """Give each buffer the smallest gap that fits, and take it back after its last use."""
+        """Give each buffer a place, and take it back after its last use."""
         given, offsets = set(self.arguments), self.offsets
         uses = [[buffer for buffer in dict.fromkeys(step.buffers()) if buffer not in given] for step in self.steps]
         last_use = {buffer: step for step, used in zip(self.steps, uses) for buffer in used}
-        gaps: dict[str, list[tuple[int, int]]] = {}
+        arenas: defaultdict[str, _Arena] = defaultdict(_Arena)
         for step, used in zip(self.steps, uses):
             spent = [buffer for buffer in used if last_use[buffer] is step]
             for buffer in used:
-                if buffer not in offsets:
-                    olds = [old for old in spent if old in offsets] if isinstance(step, Launch) else []
-                    if old := next((old for old in olds if step.can_reuse(old, buffer)), None):  # type: ignore[union-attr]
+                if buffer in offsets:
+                    continue
+                for old in spent:
+                    if old in offsets and isinstance(step, Launch) and step.can_reuse(old, buffer):
                         offsets[buffer] = offsets[old]
                         spent.remove(old)
-                    else:
-                        offsets[buffer] = self._take(gaps.setdefault(buffer.device, []), buffer)
+                        break
+                else:
+                    offsets[buffer] = arenas[buffer.device].take(_bytes(buffer))
             for buffer in spent:
-                _give_back(gaps[buffer.device], offsets[buffer], offsets[buffer] + _bytes(buffer))
-
-    def _take(self, gaps: list[tuple[int, int]], buffer: Buffer) -> int:
-        need, top = _bytes(buffer), self.arena_sizes.get(buffer.device, 0)
-        fitting = [gap for gap in gaps if gap[1] - gap[0] >= need]
-        if fitting:
-            start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0])
-            gaps[gaps.index(gap) : gaps.index(gap) + 1] = [(start + need, end)] * (start + need < end)
-            return start
-        start = gaps.pop()[0] if gaps and gaps[-1][1] == top else top
-        self.arena_sizes[buffer.device] = start + need
-        return start
+                arenas[buffer.device].give_back(offsets[buffer], _bytes(buffer))
+        self.arena_sizes |= {device: arena.size for device, arena in arenas.items()}
 
     def total(self, cost: Callable[[Kernel], float]) -> float:
         """The sum of `cost` over every kernel that one run launches."""
@@ -261,11 +254,41 @@ def _bytes(buffer: Buffer) -> int:
     return -(-max(1, buffer.size * buffer.dtype.itemsize) // ALIGNMENT) * ALIGNMENT
 
 
-def _give_back(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    place = bisect.bisect(gaps, (start, end))
-    if place < len(gaps) and gaps[place][0] == end:
-        end = gaps.pop(place)[1]
-    if place and gaps[place - 1][1] == start:
-        place -= 1
-        start = gaps.pop(place)[0]
-    gaps.insert(place, (start, end))
+class _Arena:
+    """Free memory as `gaps` from a start to an end, in order; and by size, where buffers have lain."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.gaps: list[tuple[int, int]] = []
+        self.vacated: defaultdict[int, list[int]] = defaultdict(list)
+
+    def take(self, need: int) -> int:
+        """The place of an equal buffer, of which each thread still has its share in cache; else the smallest gap."""
+        gaps, vacated = self.gaps, self.vacated[need]
+        while vacated:
+            start = vacated.pop()
+            place = bisect.bisect(gaps, (start, math.inf)) - 1
+            if place >= 0 and start + need <= gaps[place][1]:
+                return self._cut(place, start, need)
+        if fitting := [(end - start, place) for place, (start, end) in enumerate(gaps) if end - start >= need]:
+            _, place = min(fitting)
+            return self._cut(place, gaps[place][0], need)
+        start = gaps.pop()[0] if gaps and gaps[-1][1] == self.size else self.size
+        self.size = start + need
+        return start
+
+    def _cut(self, place: int, start: int, need: int) -> int:
+        first, end = self.gaps[place]
+        self.gaps[place : place + 1] = [gap for gap in ((first, start), (start + need, end)) if gap[0] < gap[1]]
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        self.vacated[size].append(start)
+        gaps, end = self.gaps, start + size
+        place = bisect.bisect(gaps, (start, end))
+        if place < len(gaps) and gaps[place][0] == end:
+            end = gaps.pop(place)[1]
+        if place and gaps[place - 1][1] == start:
+            place -= 1
+            start = gaps.pop(place)[0]
+        gaps.insert(place, (start, end))
