@@ -47,7 +47,7 @@ def compile_strided(
         prepare(program)[0], views, in_place, orders, target.vector_bytes, lambda kernel: estimate(kernel, target)
     )
     # The layers of a network differ in their weights. One layer that sees a second size will likely see more.
-    weights = tuple([x.shape for x in examples if x.shape[:1] != examples[0].shape[:1]])
+    weights = tuple([x.shape for x in examples if x.dtype.kind == "f" and x.shape[:1] != examples[0].shape[:1]])
     launcher = Launcher(plan, target, get_num_threads(), join_family(program, weights), paced=False)
     call = launcher.call
     fresh = [x for position, x in enumerate(program.outputs) if position not in in_place]
