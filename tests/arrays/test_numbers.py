@@ -54,6 +54,11 @@ def test_a_segment_mean_that_fits_does_not_overflow(run, dtype):
     assert_close(run(td.grad(lambda x: td.segment_mean(x, ids, 3).sum()))(data), [0.2] * 5 + [0.5] * 2)
 
 
+def test_many_wide_rows_in_one_of_many_segments_keep_their_sum():
+    sums = td.segment_sum(td.full((16_000, 8), 0.1), td.zeros(16_000, dtype="int64"), 2000)
+    np.testing.assert_allclose(sums[0].numpy(), 1600, rtol=1e-6)
+
+
 def test_large_integers_keep_their_spread():
     assert td.std(td.Tensor([10**9, 10**9 + 2])).item() == 1
 

@@ -20,7 +20,7 @@ from tinygrad_de.native.choice import native
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops import elementwise as ops
-from tinygrad_de.ops.indexing import GATHER, SCATTER
+from tinygrad_de.ops.indexing import GATHER, SCATTER, piles_up
 from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
 
 ONE_PASS = 1 << 17
@@ -98,7 +98,9 @@ def gather(x: Tensor, index: Tensor) -> Tensor:
 
 def scatter(values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
     """`apply(SCATTER, ...)`."""
-    if current_mode().plain and values._value.size >= _MANY_ROWS:
+    rows = values._value
+    is_large = current_mode().plain and type(rows) is ndarray and rows.size >= _MANY_ROWS
+    if is_large and type(index._value) is ndarray and not piles_up(np, rows, index._value, combine):
         return _by(apply_planned, SCATTER, values, index, size=size, combine=combine)
     return apply(SCATTER, values, index, size=size, combine=combine)
 

@@ -41,9 +41,14 @@ def _ordered(xp: Any, bits: Array) -> Array:
     return xp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
-def _scatter(xp: Any, values: Array, index: Array, size: int, combine: str) -> Array:
+def piles_up(xp: Any, values: Array, index: Array, combine: str) -> bool:
+    """Whether so many terms land on one row that their sum would drift in float32."""
     long = combine == "add" and values.dtype == np.float32 and index.size > LONG
-    if long and xp.bincount(index.reshape(-1)).max() > LONG:
+    return bool(long and xp.bincount(index.reshape(-1)).max() > LONG)
+
+
+def _scatter(xp: Any, values: Array, index: Array, size: int, combine: str) -> Array:
+    if piles_up(xp, values, index, combine):
         return _scatter(xp, values.astype(np.float64), index, size, combine).astype(values.dtype)
     row = values.shape[index.ndim :]
     result, width = xp.zeros((size, *row), values.dtype), math.prod(row)
