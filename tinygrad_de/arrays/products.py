@@ -17,6 +17,7 @@ from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.shortcuts import contracted
 from tinygrad_de.engine.tensor import Tensor, TensorLike
+from tinygrad_de.native.primitives import ONE_PASS, apply_planned
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT, Labels
 from tinygrad_de.ops.reduction import SUM
@@ -24,12 +25,22 @@ from tinygrad_de.ops.reduction import SUM
 __all__ = ["dot", "einsum", "inner", "matmul", "outer", "tensordot"]
 
 MAX_OPERANDS = 64
+_TINY_PRODUCT = 128
 
 
 def _contract(a: Tensor, b: Tensor, labels: Labels) -> Tensor:
     if a._value.dtype.kind == "b":
         return astype(_contract(astype(a, INT64), astype(b, INT64), labels), BOOL)
-    return apply(CONTRACT, a, b, labels=labels)
+    return (apply_planned if _is_many_tiny(a, b, labels) else apply)(CONTRACT, a, b, labels=labels)
+
+
+def _is_many_tiny(a: Tensor, b: Tensor, labels: Labels) -> bool:
+    """Whether it is a long stack of tiny products, for each of which NumPy would call BLAS."""
+    if a._value.size < ONE_PASS:
+        return False
+    sizes = dict(zip(labels[0] + labels[1], a.shape + b.shape))
+    stacked = set(labels[0]).intersection(*labels[1:])
+    return bool(stacked) and math.prod([size for label, size in sizes.items() if label not in stacked]) <= _TINY_PRODUCT
 
 
 def _without_stretched(shape: Shape, labels: Shape, sizes: dict[int, int]) -> tuple[Shape, Shape]:

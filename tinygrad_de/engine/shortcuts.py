@@ -21,10 +21,21 @@ from tinygrad_de.engine.sweep import Namespace, Pending, input_gradients, needed
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.ops import Primitive, Spec
 from tinygrad_de.ops.contraction import CONTRACT, ONE_THREAD, Labels, large_product
-from tinygrad_de.ops.elementwise import ADD, INTEGER_ONLY
+from tinygrad_de.ops.elementwise import ADD, IDENTITY, INTEGER_ONLY
 from tinygrad_de.ops.indexing import GATHER, PUT
-from tinygrad_de.ops.movement import LARGE, PICK, SLICE, TRANSFER, UPDATE, slice_key
-from tinygrad_de.ops.reduction import LONG
+from tinygrad_de.ops.movement import (
+    BROADCAST,
+    EMBED,
+    LARGE,
+    PICK,
+    RESHAPE,
+    SLICE,
+    TRANSFER,
+    TRANSPOSE,
+    UPDATE,
+    slice_key,
+)
+from tinygrad_de.ops.reduction import LONG, SUM
 
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _NUMBERS, _FLOATS = (float, int), (FLOAT32, FLOAT64)
@@ -139,6 +150,7 @@ def moved(op: Primitive, x: Tensor, output: ndarray, attributes: dict[str, Any])
 _ON_ARRAYS = Namespace(lambda op: op.ufunc or functools.partial(op.kernel, np))
 # `chain` differs from a plain product only where that gives NaN, and a NaN in a result calls the short cut off.
 vars(_ON_ARRAYS)["chain"] = np.multiply
+_LINEAR = frozenset({ADD, BROADCAST, CONTRACT, EMBED, IDENTITY, RESHAPE, SLICE, SUM, TRANSPOSE})  # They use no `chain`.
 _NOT_BY_RULES = frozenset({GATHER, PICK, PUT, TRANSFER, UPDATE})
 
 
@@ -146,7 +158,7 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
     """`sweep` on bare arrays, in a quiet context. It gives None if it meets a hook, another device or a NaN."""
     pending = Pending()
     totals, queue = pending.totals, pending.queue
-    found, passed = {}, []
+    found, passed, chained = {}, [], False
     owned: set[Node] = set()  # Their totals have gone nowhere else.
     for seed in seeds:
         pending.add(*seed)
@@ -169,6 +181,7 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
                 return None
             _pass_on_tensors(node, pending, owned, needed_inputs(node, wanted))
             continue
+        chained = chained or op not in _LINEAR
         grad, values, attributes, position = totals.pop(node), node.values, node.attributes, -1
         for parent in node.parents:
             position += 1
@@ -202,7 +215,7 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
                 owned.add(parent)
     found.update(totals)  # Only those of leaves are left.
     for node, grad in found.items():
-        if node.hooks or has_nan(grad):
+        if node.hooks or (chained and has_nan(grad)):
             return None
     return found, passed
 

@@ -24,6 +24,7 @@ from tinygrad_de.machine.target import COMPILING, host, load, refusal
 Sizes: TypeAlias = tuple[int, ...]
 
 _WORK_PER_PART = 1 << 20  # Multiply-adds.
+_LEAST_WORK = 1 << 15  # Threads that multiply smaller matrices mostly wait for OpenBLAS's lock on its memory.
 _READING_COST = 8  # With fewer rows than this, reading b takes longer than multiplying by it.
 _RESULTS_PER_PART = 128 * 128  # A smaller block spends much of its time on copying operands.
 _MOST_PARTS = min(os.cpu_count() or 1, 64)  # The wheels' OpenBLAS has working memory for 64 callers at once.
@@ -189,7 +190,7 @@ def _plan(a: Sizes, b: Sizes, a_strides: Sizes, b_strides: Sizes, dtype: np.dtyp
     with COMPILING:
         code = _code()
     itemsize, (rows, terms), columns = dtype.itemsize, a[-2:], b[-1]
-    if code is None or min(terms, columns) <= 1 or 0 in a:
+    if code is None or min(terms, columns) <= 1 or 0 in a or rows * terms * columns < _LEAST_WORK:
         return _by_numpy
     left, right = _orientation(a, a_strides, itemsize), _orientation(b, b_strides, itemsize)
     if rows == 1:
