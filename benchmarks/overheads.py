@@ -80,6 +80,7 @@ def _runner(workload, contender):
 
 
 def _print_peak(workload, contender):
+    _runner("net2", JIT).run(1)  # A peer starts from our weights, and drawing many of those loads LLVM.
     _runner("net2", contender).run(MEMORY_STEPS)  # The baseline includes all that a library loads on first use.
     baseline = megabytes("VmRSS")
     _runner(workload, contender).run(MEMORY_STEPS)
