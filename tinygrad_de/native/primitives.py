@@ -90,17 +90,17 @@ def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def gather(x: Tensor, index: Tensor) -> Tensor:
     """`apply(GATHER, ...)`. The gradient of a small part is best added in place, by NumPy."""
-    count = index._value.size * math.prod(x.shape[1:])
-    if count >= _MANY_ROWS and count * 4 >= math.prod(x.shape) and current_mode().plain:
+    count, table = index._value.size * math.prod(x.shape[1:]), math.prod(x.shape)
+    if max(count, table) >= _MANY_ROWS and count * 8 >= table and current_mode().plain:
         return _by(_recurring, GATHER, x, index)
     return apply(GATHER, x, index)
 
 
 def scatter(values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
     """`apply(SCATTER, ...)`."""
-    rows = values._value
-    is_large = current_mode().plain and type(rows) is ndarray and rows.size >= _MANY_ROWS
-    if is_large and type(index._value) is ndarray and not piles_up(np, rows, index._value, combine):
+    rows, table = values._value, size * math.prod(values.shape[index.ndim :])
+    is_large = max(rows.size, table) >= _MANY_ROWS and rows.size * 8 >= table and current_mode().plain
+    if is_large and type(rows) is ndarray is type(index._value) and not piles_up(np, rows, index._value, combine):
         return _by(apply_planned, SCATTER, values, index, size=size, combine=combine)
     return apply(SCATTER, values, index, size=size, combine=combine)
 
