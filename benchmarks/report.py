@@ -144,6 +144,7 @@ def draw_chart(rows, path):
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}x")
+        axes.tick_params("x", labelsize=8)
         axes.set(title=SPEEDUPS[side], xlabel="Speed-up", ylim=(len(rows) - 0.4, -0.6))
         axes.set_xlim(min([1, *values.values()]) / 2, max([1, *values.values()]) * 2.5)
         axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=8)
