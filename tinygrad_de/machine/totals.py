@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.machine.target import host, load, refusal
+from tinygrad_de.machine.target import COMPILING, host, load, refusal
 
 # Each row starts at `first`, and goes on by `step`, which is 1 or -1. Adding to -0.0 changes no number.
 _SOURCE = """
@@ -47,9 +47,10 @@ _NAMES = {4: "float", 8: "double"}
 def _function(item_bytes: int, total_bytes: int) -> Any:
     widen, narrow = ("bitcast", "bitcast") if item_bytes == total_bytes else ("fpext", "fptrunc")
     source = _SOURCE.format(item=_NAMES[item_bytes], total=_NAMES[total_bytes], widen=widen, narrow=narrow)
-    engine, _ = load(source, host())
-    address = engine.get_function_address("totals")
-    engine.detach()
+    with COMPILING:
+        engine, _ = load(source, host())
+        address = engine.get_function_address("totals")
+        engine.detach()
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 4)(address)
 
 

@@ -59,7 +59,7 @@ def _weight(values: Sequence[Any]) -> int:
     """The size of an elementwise result. Bytes count for less, since NumPy takes many of them at once."""
     size, shapes = max([x.size for x in values]), {x.shape for x in values} - {()}
     if len(shapes) > 1 and size * size >= _FEWEST:
-        size = math.prod(np.broadcast_shapes(*shapes))
+        size = math.prod(ops.broadcast_shapes(*shapes))
     return int(size // 8 if values[-1].dtype.itemsize == 1 else size)
 
 
