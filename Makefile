@@ -60,7 +60,7 @@ test-gpu:
 		$$(grep -rlwE 'device|cuda|checked' tests --include 'test_*.py' --exclude-dir browser)
 
 bench-gpu:
-	$(PYTHON) -m benchmarks --device cuda --output output/benchmarks-gpu.json $(or $(ARGS),workloads)
+	$(PYTHON) -m benchmarks --device cuda --ahead 8 --output output/benchmarks-gpu.json $(or $(ARGS),workloads real)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -11,12 +11,14 @@ Examples:
 import argparse
 import fnmatch
 import json
+import multiprocessing
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import changing, operations, overheads, report
-from benchmarks.rows import CONTENDERS, all_rows
+from benchmarks.rows import CONTENDERS, all_rows, compile_row
 from benchmarks.timing import measure
 
 USUAL_GROUPS = ["workloads", "real", "variants", "resnet18", "changing", "overheads"]
@@ -32,6 +34,13 @@ def all_jobs(device, names, rounds):
         yield from operations.jobs(names)
 
 
+def compile_ahead(rows, device, names, workers):
+    """Timing must go one row at a time, but compiling need not. A row that fails here is reported when it is timed."""
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for name, done in [(name, pool.submit(compile_row, name, device, names)) for name in rows]:
+            print(f"{name}: {'not compiled' if done.exception() else 'compiled'}", flush=True)
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
@@ -40,6 +49,7 @@ def parse_arguments():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=5, help="turns for each library; the median counts")
     parser.add_argument("--output", type=Path, default=report.RESULTS, help="the JSON file (%(default)s)")
+    parser.add_argument("--ahead", type=int, default=0, metavar="N", help="first compile the rows in N processes")
     parser.add_argument("--list", action="store_true", help="print the rows' names and stop")
     arguments = parser.parse_args()
     arguments.names = arguments.names.split(",")
@@ -68,6 +78,9 @@ def main():
         from benchmarks import peak  # It needs LLVM, which a machine with a GPU may lack.
 
         results["peak"] = peak.flops()
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    if arguments.ahead > 0:
+        compile_ahead([name for _, name, _ in jobs], arguments.device, arguments.names, arguments.ahead)
     for _, name, job in jobs:
         try:
             for result in job():
@@ -76,8 +89,7 @@ def main():
         except Exception:  # One broken row should not cost the others. The exit status reports it.
             traceback.print_exc()
             results["failed"].append(name)
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(results, indent=1))
+        arguments.output.write_text(json.dumps(results, indent=1))  # A run that is cut short keeps its rows.
     print(f"\n{report.markdown(results)}\nSaved in {arguments.output}")
     if results["failed"]:
         sys.exit(f"failed: {', '.join(results['failed'])}")

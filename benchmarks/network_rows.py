@@ -9,7 +9,7 @@ import tinygrad_de.nn.functional as F
 from benchmarks import networks
 from benchmarks.cases import training_step
 from benchmarks.libraries import ours
-from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, Row
+from benchmarks.timing import COMPILED, EAGER, GRAPHED, JIT, TORCH, Row
 from tinygrad_de import nn, optim
 
 RATE = 1e-4
@@ -26,13 +26,14 @@ def starting_weights(network):
     return {name: tensor.numpy() for name, tensor in _our_model(network)[0].state_dict().items()}
 
 
-def our_runners(network, jit):
+def our_runners(network, jit, device="cpu"):
     model, loss = _our_model(network)
-    step = training_step(functools.partial(loss, model), optim.Adam(model.parameters(), lr=RATE))
-    yield ours.runner(td.jit(step) if jit else step, [tuple(map(td.Tensor, x)) for x in network.batches()], "cpu")
+    step = training_step(functools.partial(loss, model.to(device)), optim.Adam(model.parameters(), lr=RATE))
+    batches = [tuple(td.Tensor(array, device=device) for array in batch) for batch in network.batches()]
+    yield ours.runner(td.jit(step) if jit else step, batches, device)
 
 
-def pytorch_runners(network, compiled=False):
+def pytorch_runners(network, device, compiled=False, graphed=False):
     import torch
 
     from benchmarks.libraries import pytorch
@@ -45,7 +46,7 @@ def pytorch_runners(network, compiled=False):
         return torch.autograd.grad(f(x).sum(), x, create_graph=True)[0]
 
     def convert(array, layout):
-        tensor = torch.from_numpy(array)
+        tensor = torch.from_numpy(array).to(device)
         return tensor.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor
 
     batches, weights = list(network.batches()), starting_weights(network)
@@ -53,34 +54,40 @@ def pytorch_runners(network, compiled=False):
     for layout in layouts[:1] if compiled else layouts:
         model, loss = network.make(networks.Library(torch, torch.nn, torch.nn.functional, segment_sum, slope))
         model.load_state_dict({name: torch.from_numpy(np.array(array)) for name, array in weights.items()})
-        loss = functools.partial(loss, model.to(memory_format=layout))
-        optimizer = torch.optim.Adam(model.parameters(), lr=RATE, fused=True)
+        loss = functools.partial(loss, model.to(device, memory_format=layout))
+        optimizer = pytorch.optimizer_for("Adam", model.parameters(), graphed, lr=RATE)
         step = training_step(pytorch.compile_afresh(loss) if compiled else loss, optimizer)
         converted = [tuple(convert(array, layout) for array in batch) for batch in batches]
-        yield pytorch.runner(step, converted, "cpu", pytorch.CORES, f", {layout}".replace("torch.", ""))
+        if graphed:
+            step = pytorch.as_graph(step, converted[0], list(model.state_dict().values()), optimizer)
+        threads = pytorch.thread_counts(device)[-1]
+        yield pytorch.runner(step, converted, device, threads, f", {layout}".replace("torch.", ""))
 
 
-def _jax_runners(name, network):
+def _jax_runners(name, network, device):
     from benchmarks.libraries import jax_steps
 
-    yield jax_steps.network_runner(name, starting_weights(network), list(network.batches()), RATE)
+    yield jax_steps.network_runner(name, starting_weights(network), list(network.batches()), RATE, device)
 
 
-def contenders_for(name, network):
-    """JAX is timed on the two networks on which it is the fastest peer. It is several times slower on the others."""
+def contenders_for(name, network, device="cpu"):
+    """JAX is timed on the two networks on which it is the CPU's fastest peer. It is several times slower on others."""
+    on_gpu = device != "cpu"
     contenders = {
-        EAGER: functools.partial(our_runners, network, jit=False),
-        JIT: functools.partial(our_runners, network, jit=True),
-        TORCH: functools.partial(pytorch_runners, network),
+        EAGER: functools.partial(our_runners, network, False, device),
+        JIT: functools.partial(our_runners, network, True, device),
+        TORCH: functools.partial(pytorch_runners, network, device),
     }
+    if on_gpu:
+        contenders[GRAPHED] = functools.partial(pytorch_runners, network, device, graphed=True)
     if name != "pinn":  # torch.compile cannot differentiate twice.
-        contenders[COMPILED] = functools.partial(pytorch_runners, network, compiled=True)
+        contenders[COMPILED] = functools.partial(pytorch_runners, network, device, compiled=True, graphed=on_gpu)
     if name in ("graph", "pinn"):
-        contenders["jax"] = functools.partial(_jax_runners, name, network)
+        contenders["jax"] = functools.partial(_jax_runners, name, network, device)
     return contenders
 
 
 def rows(device):
-    for group, table in {"real": networks.REAL, "variants": networks.VARIANTS}.items() if device == "cpu" else ():
+    for group, table in {"real": networks.REAL, "variants": networks.VARIANTS}.items():
         for name, network in table.items():
-            yield Row(name, group, contenders_for(name, network), counts_products=True)
+            yield Row(name, group, contenders_for(name, network, device), counts_products=device == "cpu")

@@ -218,6 +218,15 @@ VARIANTS = {
     "resnet, widths 24 to 96": _fixed(resnet, labelled, 11, 3, 28, 36, widths=(24, 48, 96), depth=2),
     "mobile, 5x5": _fixed(mobile, labelled, 9, 3, 40, 40, widths=(20, 32, 32, 40), expansion=3, kernel=5),
 }
+MINIATURE = {
+    "gpt": _fixed(gpt, text, 2, 5, depth=1, context=5, width=8),
+    "resnet": _fixed(resnet, labelled, 3, 3, 6, 6, widths=(3, 4), depth=1),
+    "mobile": _fixed(mobile, labelled, 3, 3, 6, 6, widths=(3, 4), expansion=2),
+    "unet": _fixed(unet, image_pairs, 2, 1, 4, 4, widths=(8, 16)),
+    "graph": _fixed(graph, edges, 9, 20),
+    "pinn": _fixed(pinn, points, 7),
+}
+"""For tests."""
 
 
 def _shuffled(sizes):

@@ -11,12 +11,12 @@ import statistics
 import textwrap
 from pathlib import Path
 
-from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, speedups
+from benchmarks.timing import COMPILED, EAGER, GRAPHED, JIT, TORCH, speedups
 
 RESULTS = Path("output/benchmarks.json")
 START, END = "<!-- benchmarks: start -->", "<!-- benchmarks: end -->"
 TITLES = {JIT: "`jit`", EAGER: "Eager", TORCH: "PyTorch", COMPILED: "`torch.compile`"}
-TITLES |= {"torch-graph": "PyTorch, CUDA graph", "jax": "JAX"}
+TITLES |= {GRAPHED: "PyTorch, CUDA graph", "jax": "JAX"}
 SPEEDUPS = ("jit against the fastest peer", "Eager against PyTorch")
 GROUPS = {
     "workloads": "Small networks",

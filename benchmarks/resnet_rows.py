@@ -11,7 +11,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from benchmarks.cases import training_step
 from benchmarks.libraries import ours
-from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, Row
+from benchmarks.timing import COMPILED, EAGER, GRAPHED, JIT, TORCH, Row
 from examples.resnet18 import ResNet18, pytorch_forward
 from tinygrad_de import optim
 
@@ -40,18 +40,20 @@ def _our_runners(size, training, device, jit):
 
 
 def _pytorch_step(training, convert, prepare):
+    """The step, the tensors that it reads and changes, and its optimizer."""
     import torch
 
     model = _model()
     weights = {name: convert(tensor.numpy()) for name, tensor in model.state_dict().items()}
     if not training:
-        return torch.inference_mode()(prepare(lambda x, y: pytorch_forward(weights, x)))
+        return torch.inference_mode()(prepare(lambda x, y: pytorch_forward(weights, x))), [], None
     parameters = [weights[name].requires_grad_() for name, _ in model.named_parameters()]
     optimizer = torch.optim.SGD(parameters, fused=True, **SGD)
-    return _training_step(prepare(lambda x: pytorch_forward(weights, x, training=True)), optimizer, torch.nn.functional)
+    forward = prepare(lambda x: pytorch_forward(weights, x, training=True))
+    return _training_step(forward, optimizer, torch.nn.functional), list(weights.values()), optimizer
 
 
-def _pytorch_runners(size, training, device, compiled=False):
+def _pytorch_runners(size, training, device, compiled=False, graphed=False):
     import torch
 
     from benchmarks.libraries import pytorch
@@ -63,21 +65,26 @@ def _pytorch_runners(size, training, device, compiled=False):
     threads, prepare = pytorch.thread_counts(device)[-1], pytorch.compile_afresh if compiled else lambda x: x
     for channels_last in (True,) if compiled else (False, True):
         in_layout = functools.partial(convert, channels_last=channels_last)
-        step, batch = _pytorch_step(training, in_layout, prepare), tuple(map(in_layout, _batch(size)))
+        step, weights, optimizer = _pytorch_step(training, in_layout, prepare)
+        batch = tuple(map(in_layout, _batch(size)))
+        step = pytorch.as_graph(step, batch, weights, optimizer) if graphed else step
         yield pytorch.runner(step, [batch], device, threads, ", channels last" * channels_last)
 
 
 def rows(device):
+    on_gpu = device != "cpu"
     for size, training in ((1, False), (8, False), (8, True)):
         contenders = {
             EAGER: functools.partial(_our_runners, size, training, device, jit=False),
             JIT: functools.partial(_our_runners, size, training, device, jit=True),
             TORCH: functools.partial(_pytorch_runners, size, training, device),
-            COMPILED: functools.partial(_pytorch_runners, size, training, device, compiled=True),
+            COMPILED: functools.partial(_pytorch_runners, size, training, device, compiled=True, graphed=on_gpu),
         }
+        if on_gpu:
+            contenders[GRAPHED] = functools.partial(_pytorch_runners, size, training, device, graphed=True)
         yield Row(
             f"resnet18 {'train' if training else 'infer'} batch {size}",
             "resnet18",
             contenders,
-            counts_products=device == "cpu",
+            counts_products=not on_gpu,
         )

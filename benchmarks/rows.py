@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks.libraries import ours
 from benchmarks.sweep import SWEEP
-from benchmarks.timing import COMPILED, EAGER, JIT, TORCH, Row
+from benchmarks.timing import COMPILED, EAGER, GRAPHED, JIT, TORCH, Row, start
 from benchmarks.workloads import WORKLOADS
 
-CONTENDERS = (EAGER, JIT, TORCH, COMPILED, "torch-graph", "jax")
+CONTENDERS = (EAGER, JIT, TORCH, COMPILED, GRAPHED, "jax")
 
 
 def _peer(name):
@@ -29,7 +29,8 @@ def from_case(case, group, device):
         "jax": lambda: _peer("jax_steps").runners(case, device),
     }
     if device != "cpu":
-        contenders["torch-graph"] = lambda: _peer("pytorch").graph_runners(case, device)
+        contenders[GRAPHED] = lambda: _peer("pytorch").graph_runners(case, device)
+        contenders[COMPILED] = lambda: _peer("pytorch").graph_runners(case, device, compiled=True)
     elif case.task in ("train", "infer") and not case.numpy_inputs:
         contenders[COMPILED] = lambda: _peer("pytorch").compiled_runners(case, device)
     steady = replace(case, layers=tuple(x for x in case.layers if x.name != "Dropout"))
@@ -47,3 +48,10 @@ def all_rows(device):
             yield from (from_case(sized, "workloads", device) for sized in (case, larger))
     for path in sorted(Path(__file__).parent.glob("*_rows.py")):
         yield from importlib.import_module(f"benchmarks.{path.stem}").rows(device)
+
+
+def compile_row(name, device, contenders):
+    """Fill the caches on disk in which CuPy and `torch.compile` keep their kernels."""
+    for row in all_rows(device):
+        if row.name == name:
+            start(row, contenders)

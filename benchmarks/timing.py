@@ -14,7 +14,7 @@ import numpy as np
 import tinygrad_de as td
 from tinygrad_de.programs.trees import flatten
 
-JIT, EAGER, TORCH, COMPILED = "jit", "eager", "torch", "torch-compile"
+JIT, EAGER, TORCH, COMPILED, GRAPHED = "jit", "eager", "torch", "torch-compile", "torch-graph"
 CHECKED_STEPS, TOLERANCE = 3, 1e-3
 BLOCK_SECONDS = 0.05
 WARM_STEPS, WARM_SECONDS = 40, 3
@@ -42,21 +42,21 @@ class Runner:
         """Seconds a call."""
         step, batches = self.step, list(itertools.islice(itertools.cycle(self.batches), calls))
         with self.context():
-            start = time.perf_counter()
+            begun = time.perf_counter()
             for batch in batches:
                 result = step(*batch)
             self.wait(result)
-            return (time.perf_counter() - start) / calls
+            return (time.perf_counter() - begun) / calls
 
     def first_steps(self):
         """The seconds that the first call takes, and the norm of each of the first results."""
         seconds, norms = [], []
         with self.context():
             for batch in itertools.islice(itertools.cycle(self.batches), CHECKED_STEPS):
-                start = time.perf_counter()
+                begun = time.perf_counter()
                 result = self.step(*batch)
                 self.wait(result)
-                seconds.append(time.perf_counter() - start)
+                seconds.append(time.perf_counter() - begun)
                 norms.append(math.hypot(*[np.linalg.norm(self.to_numpy(x).ravel()) for x in flatten(result)[0]]))
         return seconds[0], norms
 
@@ -101,12 +101,12 @@ class _Entry:
     seconds: list[float] = field(default_factory=list)
 
 
-def _start(row, names):
-    """Make every runner and take its first steps. Raises if their results disagree."""
+def start(row, names):
+    """Make the runners of the contenders in `names`, and take their first steps. Raises if their results disagree."""
     if row.checked_by:
-        _start(row.checked_by, [name for name in names if name != COMPILED])
+        start(row.checked_by, [name for name in names if name != COMPILED])
     entries, expected = {}, None
-    for name in names:
+    for name in [name for name in row.contenders if name in names]:
         for runner in row.contenders[name]():
             first_call, norms = runner.first_steps()
             entries.setdefault(name, []).append(_Entry(runner, first_call))
@@ -139,7 +139,7 @@ def _fastest(entries, rounds):
 
 def measure(row, names, rounds):
     """Time the contenders of a row that are in `names`. The result is fit for JSON."""
-    started = _start(row, [name for name in row.contenders if name in names])
+    started = start(row, names)
     for entry in started.get(EAGER, []):
         entry.runner.warm_up()
     best = {name: _fastest(entries, rounds) for name, entries in started.items()}

@@ -80,11 +80,14 @@ def _step_for(case, last, place):
     return functools.partial(jax.jit(pure[case.task]), place(parameters))
 
 
-def runners(case, device):
-    place = functools.partial(jax.device_put, device=jax.devices("cpu" if device == "cpu" else "gpu")[0])
-    context = functools.partial(jax.enable_x64, case.dtype == "float64")
+def _placer(device):
     if device != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")  # All libraries compute in full float32.
+    return functools.partial(jax.device_put, device=jax.devices("cpu" if device == "cpu" else "gpu")[0])
+
+
+def runners(case, device):
+    place, context = _placer(device), functools.partial(jax.enable_x64, case.dtype == "float64")
     for last in (False, True) if case.has_images else (False,):
         batches = [(np.ascontiguousarray(np.moveaxis(x, 1, -1)) if last else x, y) for x, y in case.batches()]
         with context():
@@ -114,9 +117,9 @@ def _pinn_loss(weights, points, key):
     return jnp.mean((first[:, 1] + model(points)[:, 0] * first[:, 0] - 0.01 * second[:, 0]) ** 2)
 
 
-def network_runner(name, weights, batches, rate):
+def network_runner(name, weights, batches, rate, device):
     """For "graph" and "pinn" of `networks.py`."""
-    place = functools.partial(jax.device_put, device=jax.devices("cpu")[0])
+    place = _placer(device)
     weights = {key: np.ascontiguousarray(array.T) for key, array in weights.items()}
     step = _training_step({"graph": _graph_loss, "pinn": _pinn_loss}[name], weights, place, rate)
     return Runner(step, place(batches), np.asarray, wait=jax.block_until_ready)

@@ -85,11 +85,13 @@ def _build(case, device, layout):
     return model.to(device) if layout is None else model.to(device, memory_format=layout)
 
 
-def _optimizer(case, model, capturable=False):
-    options = {"capturable": True} if capturable and case.optimizer == "Adam" else {}
-    return getattr(torch.optim, case.optimizer)(
-        model.parameters(), lr=LEARNING_RATES[case.optimizer], fused=True, **options
-    )
+def optimizer_for(name, parameters, graphed=False, **options):
+    options |= {"capturable": True} if graphed and name == "Adam" else {}
+    return getattr(torch.optim, name)(parameters, fused=True, **options)
+
+
+def _optimizer(case, model, graphed=False):
+    return optimizer_for(case.optimizer, model.parameters(), graphed, lr=LEARNING_RATES[case.optimizer])
 
 
 def compile_afresh(function):
@@ -180,35 +182,37 @@ def compiled_runners(case, device):
     yield runner(step, _batches(case, device, layout), device, CORES)
 
 
-def _as_graph(case, model, batch):
-    """The training step as one CUDA graph. The steps that warm it up are undone."""
-    optimizer, inputs = _optimizer(case, model, capturable=True), [x.clone() for x in batch]
-    step, start = _training_step(case, model, optimizer), [x.clone() for x in model.state_dict().values()]
+def as_graph(step, batch, weights=(), optimizer=None):
+    """A step as one CUDA graph. What the steps that warm it up do to `weights` and the optimizer's state is undone."""
+    inputs, start = [x.clone() for x in batch], [x.detach().clone() for x in weights]
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
             step(*inputs)
     torch.cuda.current_stream().wait_stream(stream)
-    optimizer.zero_grad()
     with torch.cuda.graph(graph):
-        loss = step(*inputs)
-    for value, first in zip(model.state_dict().values(), start):
-        value.copy_(first)
-    for value in [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]:
-        value.zero_()
+        result = step(*inputs)
+    for value, first in zip(weights, start):
+        value.detach().copy_(first)
+    for state in optimizer.state.values() if optimizer else ():
+        for value in filter(torch.is_tensor, state.values()):
+            value.zero_()
 
-    def replay(x, y, kept_alive=step):
-        inputs[0].copy_(x)
-        inputs[1].copy_(y)
+    def replay(*batch, kept_alive=step):
+        for place, value in zip(inputs, batch):
+            place.copy_(value)
         graph.replay()
-        return loss
+        return result
 
     return replay
 
 
-def graph_runners(case, device):
-    for layout in _layouts(case):
-        batches = _batches(case, device, layout)
-        step = _as_graph(case, _build(case, device, layout), batches[0])
+def graph_runners(case, device, compiled=False):
+    """The whole step as a CUDA graph. Of `torch.compile`'s own graphs, none would hold the optimizer."""
+    for layout in _layouts(case)[-1:] if compiled else _layouts(case):
+        model, batches = _build(case, device, layout), _batches(case, device, layout)
+        optimizer = _optimizer(case, model, graphed=True)
+        step = _training_step(case, model, optimizer, compile_afresh if compiled else lambda function: function)
+        step = as_graph(step, batches[0], list(model.state_dict().values()), optimizer)
         yield runner(step, batches, device, 1, ", channels last" * (layout is not None))

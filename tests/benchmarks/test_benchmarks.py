@@ -1,11 +1,13 @@
-import functools
+import copy
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tinygrad_de as td
 from benchmarks import network_rows, networks, report, timing
+from benchmarks.cases import training_step
 from benchmarks.libraries import ours
 from benchmarks.rows import all_rows, from_case
 from benchmarks.workloads import WORKLOADS
@@ -61,17 +63,30 @@ def test_a_run_becomes_the_marked_part_of_a_page(tmp_path):
     assert (tmp_path / "images" / "speed.png").exists()
 
 
-@pytest.mark.parametrize(
-    ("make", "draw", "size"),
-    [
-        (functools.partial(networks.gpt, depth=1, context=5, width=8), networks.text, (2, 5)),
-        (functools.partial(networks.mobile, widths=(3, 4), expansion=2), networks.labelled, (3, 3, 6, 6)),
-        (functools.partial(networks.unet, widths=(8, 16)), networks.image_pairs, (2, 1, 4, 4)),
-        (networks.graph, networks.edges, (9, 20)),
-        (networks.pinn, networks.points, (7,)),
-    ],
-)
-def test_the_larger_networks_are_the_same_in_both_libraries(make, draw, size):
-    contenders = network_rows.contenders_for("", networks.Network(make, draw, [size]))
+@pytest.mark.parametrize("name", networks.MINIATURE)
+def test_the_larger_networks_are_the_same_in_both_libraries(name):
+    contenders = network_rows.contenders_for(name, networks.MINIATURE[name])
     own, theirs = (next(contenders[name]()).first_steps()[1] for name in ("eager", "torch"))
     np.testing.assert_allclose(own, theirs, rtol=1e-4)
+
+
+def test_on_a_gpu_every_network_meets_cuda_graphs():
+    rows = {row.name: row.contenders.keys() for row in all_rows("cuda")}
+    assert rows.keys() >= networks.REAL.keys()
+    assert all("torch-graph" in names for names in rows.values())
+    assert [name for name, names in rows.items() if "torch-compile" not in names] == ["pinn"]
+
+
+def test_a_step_that_is_made_a_graph_starts_from_the_first_weights(monkeypatch):
+    import torch
+
+    from benchmarks.libraries import pytorch
+
+    for name in ("Stream", "CUDAGraph", "current_stream", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    optimizer, before = torch.optim.Adam(model.parameters()), copy.deepcopy(model.state_dict())
+    step = training_step(lambda x: model(x).sin().sum(), optimizer)
+    pytorch.as_graph(step, [torch.randn(4, 2)], list(model.state_dict().values()), optimizer)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert [value.any() for state in optimizer.state.values() for value in state.values()] == [False] * 12

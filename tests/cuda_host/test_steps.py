@@ -8,6 +8,7 @@ import pytest
 
 import tinygrad_de as td
 import tinygrad_de.nn.functional as F
+from benchmarks import network_rows, networks
 from benchmarks.workloads import WORKLOADS, ready_step
 from tests import cupy_stand_in
 from tests.cuda_host.comparing import assert_close, assert_matches_eager, normal, plain_numpy, with_gradients
@@ -55,6 +56,22 @@ def test_workloads_compile_at_sixteen_times_the_batch(name, on_host, monkeypatch
     case = WORKLOADS[name]
     step, data = ready_step(replace(case, shape=(16 * case.shape[0], *case.shape[1:])), device="cuda")
     step(*data)
+    assert [bool(module.entries) for module in on_host.modules] == [True]
+
+
+@pytest.mark.parametrize("name", networks.MINIATURE)
+def test_the_larger_networks_train_as_with_numpy(name, checked):
+    found = next(network_rows.our_runners(networks.MINIATURE[name], True, "cuda")).first_steps()[1]
+    with plain_numpy():
+        wanted = next(network_rows.our_runners(networks.MINIATURE[name], False)).first_steps()[1]
+    np.testing.assert_allclose(found, wanted, rtol=2e-5)
+
+
+@pytest.mark.parametrize("name", networks.REAL)
+def test_the_larger_networks_compile_at_their_real_size(name, on_host, monkeypatch):
+    monkeypatch.setattr(stages.Launcher, "__call__", lambda self, arrays: None)
+    runner = next(network_rows.our_runners(networks.REAL[name], True, "cuda"))
+    runner.step(*runner.batches[0])
     assert [bool(module.entries) for module in on_host.modules] == [True]
 
 
