@@ -9,6 +9,7 @@ import tinygrad_de as td
 import tinygrad_de.nn.functional as F
 from tests.compiler.programs import random_network, run_natively
 from tinygrad_de.compiler.cpu import arenas, launcher, machine_code, tiers
+from tinygrad_de.compiler.cpu.schedule import LARGEST_PANEL
 from tinygrad_de.machine.target import host
 from tinygrad_de.native import forms
 
@@ -62,8 +63,31 @@ def test_general_code_packs_panels_and_masks_the_ends_of_rows_with_the_bits_of_t
     loads.clear()
     only_general_code(monkeypatch)
     np.testing.assert_equal([run_natively(layer, arrays, threads=3, general=True) for arrays in cases], tuned)
-    assert "alloca" in loads[0]
+    assert f"alloca i8, i64 {LARGEST_PANEL}" in loads[0]
     assert ("llvm.masked.store" in loads[0]) == (host().vector_bytes >= 32)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_overlapping_tiles_give_those_bits_at_every_size_from_few_kernels(dtype, loads, monkeypatch):
+    def layer(x, weight, bias):
+        return [F.relu(x @ weight + bias) + td.arange(len(x))[:, None], weight.T.copy()]
+
+    random = np.random.default_rng(0)
+    sizes = [(rows, 11, 2 * rows + 1) for rows in (70, *range(5, 36))]
+    cases = [[random.normal(size=shape).astype(dtype) for shape in ((m, k), (k, n), n)] for m, k, n in sizes]
+    tuned = [run_natively(layer, arrays) for arrays in cases]
+    loads.clear()
+    only_general_code(monkeypatch)
+    np.testing.assert_equal([run_natively(layer, arrays, threads=3, general=True) for arrays in cases], tuned)
+    assert len(loads) < len(cases) / 2
+
+
+def test_tiles_never_overlap_where_results_replace_their_inputs(monkeypatch):
+    only_general_code(monkeypatch)
+    a, b = np.random.default_rng(0).normal(size=(2, 37, 37))
+    for function in (lambda a, b: [a + b.T], lambda a, b: [a + b @ b], lambda a, b: [a + b.sum(0) * b.sum(1)]):
+        (found,) = run_natively(function, [a, b], in_place={0: 0}, general=True)
+        np.testing.assert_allclose(found, function(a, b)[0], rtol=1e-9)
 
 
 @pytest.mark.filterwarnings("ignore:td.jit")

@@ -90,6 +90,20 @@ def test_few_sums_over_many_rows_are_cut_where_threads_cut_the_rows(rows):
     assert sizes[-1] == {1000: 250, 1002: 501, 1001: 1001}[rows]
 
 
+@pytest.mark.parametrize("options", [{"scale_factor": 2}, {"size": (13, 15)}, {"scale_factor": 2, "mode": "bilinear"}])
+def test_a_resized_image_keeps_its_channels_innermost(options):
+    def block(x, weight):
+        return F.conv2d(F.interpolate(F.conv2d(x, weight), **options), weight)
+
+    random = np.random.default_rng(0)
+    arrays = [normal(random, 2, 32, 7, 9), normal(random, 32, 32, 1, 1, scale=0.2)]
+    assert_matches_numpy(block, arrays)
+    last_product = [step.kernel for step in plan_of(lambda *x: [block(*x)], arrays)[0].steps if step.kernel.factors()][
+        -1
+    ]
+    assert 1 in [strides[-1] for _, strides in last_product.operands[:1]]
+
+
 def test_a_loop_reads_a_wide_matrix_from_a_copy_with_gaps():
     def recurrence(rows, weight):
         return td.scan(lambda h, row: (td.tanh(F.linear(h, weight) + row)[:, :20], None), rows[0, :, :20], rows)[0]

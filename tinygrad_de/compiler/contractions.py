@@ -53,7 +53,7 @@ def lower_contraction(
     )
     choice = work.habits.choose(choices, doubtful=not unsuited and any(x.op is movement.WINDOWS for x in factors))
     values = [
-        _repack(work, factors[side], own_axes(side, choice.axes)) if choice.repack[side] else values[side]
+        repack(work, factors[side], own_axes(side, choice.axes)) if choice.repack[side] else values[side]
         for side in (0, 1)
     ]
     vector, summed = choice.axes[-1], range(rank, len(sizes))
@@ -64,7 +64,7 @@ def lower_contraction(
             nearest = min(abs(strides[axis]) for axis in summed if sizes[axis] > 1)
             if nearest >= _FAR_APART and math.prod(sizes[rank:]) >= (_WAYS if clashes(nearest) else _MANY_USES):
                 along = max(summed, key=lambda axis: (sizes[axis], axis))
-                values[side] = _repack(work, factors[side], own_axes(side, (along,)), unit_stride=False)
+                values[side] = repack(work, factors[side], own_axes(side, (along,)), unit_stride=False)
     if any(value.view is not work.values[x].view for value, x in zip(values, factors)):
         terms = product(values)
     if folded:  # Each tile is added straight into the overlapping windows, which are never stored.
@@ -122,10 +122,11 @@ def _repack_size(work: Workspace, symbol: Symbol, axes: Shape) -> int:
     return 0 if (source, axes[-1]) in work.repacked or source in work.invariant else source.size
 
 
-def _repack(work: Workspace, symbol: Symbol, axes: Shape, unit_stride: bool = True) -> Value:
+def repack(work: Workspace, symbol: Symbol, axes: Shape, unit_stride: bool = True) -> Value:
+    """A copy with `axes` innermost. Of windows, the array under them is copied if that is enough."""
     source = _window_source(symbol, axes, unit_stride)
     if source is not None:
-        return as_windows(_repack(work, source, axes[-1:]), symbol)
+        return as_windows(repack(work, source, axes[-1:]), symbol)
     if (symbol, axes[-1]) not in work.repacked:
         order = _with_innermost(len(symbol.shape), axes)
         if symbol in work.padded:  # Pad again, straight into the new layout. The first copy may then be dead.

@@ -12,14 +12,16 @@ from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT
 from tinygrad_de.ops.movement import OVERLAP_ADD, RESHAPE, SLICE, TRANSPOSE, WINDOWS
+from tinygrad_de.ops.reduction import SUM
 
 _MOST_WASTE = 1.7
 _FEWEST_CHANNELS = 16
 _FEWEST_TILES = 16
-_MOST_CACHED = 1800
+_MOST_CACHED = 2400
+_TILES_OF_A_GROUP = 64
 _FEWEST_PRODUCTS = 30_000_000  # Less would not repay the planning of three times as many kernels.
 # The labels of Winograd's products.
-_BATCH, _UNIT, _FIELD, _TILES, _POINTS = 0, 1, 2, (3, 4), (5, 6)
+_BATCH, _UNIT, _FIELD, _TILES, _POINTS, _GROUP = 0, 1, 2, (3, 4), (5, 6), 7
 
 
 def gathered(new: Rewriter, step: Symbol) -> Symbol | None:
@@ -83,7 +85,8 @@ def by_winograd(new: Rewriter, step: Symbol) -> Symbol | None:
         return None
     padded = new.framed(new.new[windows.inputs[0]], (0, 0), tuple(n + SPAN - TILE for n in whole))
     # The products go tile after tile if all the weights stay in cache, and else through each point's plane in turn.
-    order = (0, 2, 3, 4, 5, 1) if forward and fields * units <= _MOST_CACHED else (4, 5, 0, 2, 3, 1)
+    cached = fields * units <= _MOST_CACHED
+    order = (0, 2, 3, 4, 5, 1) if cached else (4, 5, 0, 2, 3, 1)
     data = _tiles_of(new, padded, SPAN, OF_DATA, order)
     labels = ((_BATCH, _FIELD, *_TILES, *_POINTS), (_UNIT, _FIELD, *_POINTS), (_BATCH, _UNIT, *_TILES, *_POINTS))
     if forward:
@@ -95,7 +98,15 @@ def by_winograd(new: Rewriter, step: Symbol) -> Symbol | None:
     grad = _tiles_of(
         new, new.framed(new.arranged(other, others, of_output), (0, 0), whole), TILE, transposed(FROM_TILES), order
     )
-    products = new.make(CONTRACT, data, grad, labels=(labels[0], labels[2], labels[1]))
+    if cached:  # Each group of images is summed while its tiles are in cache.
+        most = max(1, batch * math.prod(tiles) // _TILES_OF_A_GROUP)
+        groups = max(count for count in range(1, min(most, batch) + 1) if batch % count == 0)
+        data, grad = (new.make(RESHAPE, x, shape=(groups, batch // groups, *x.shape[1:])) for x in (data, grad))
+        summed = (*_POINTS, _FIELD, _UNIT)
+        parts = new.make(CONTRACT, data, grad, labels=tuple((_GROUP, *x) for x in (labels[0], labels[2], summed)))
+        products = new.arranged(new.make(SUM, parts, axes=(0,), keepdims=False), summed, labels[1])
+    else:
+        products = new.make(CONTRACT, data, grad, labels=(labels[0], labels[2], labels[1]))
     return new.arranged(new.make(MIX, products, factors=transposed(OF_TAPS), order=(1, 2, 3, 0)), of_weight, result)
 
 

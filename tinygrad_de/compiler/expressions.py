@@ -27,6 +27,10 @@ class Buffer:
     size: int
     device: str
 
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
 
 class View(NamedTuple):
     """Element i is at `offset + sum(i * strides)` of `buffer`. With no buffer, that number is itself the element."""

@@ -15,6 +15,8 @@ _ADD_LANES = 4.0
 _STREAMING = 1.08  # Along a summed axis both factors are loaded as vectors, which strains the caches.
 _ONE_REGISTER = 1.8  # A tile that is one register wide loads a scalar for each multiply-add.
 _SUMMED_AT_ONCE = 1024
+_WHOLE_VECTOR = 16
+_FEW_REPEATS = 8
 _LARGEST_PARTIAL = 1 << 18
 
 
@@ -46,11 +48,23 @@ class Habits:
         shape = value.shape
         usual = self.orders.get(shape) or tuple(range(len(shape)))
         layouts = [order_of(shape, view) for view in value.large_views()] if len(shape) > 1 else []
+        if not layouts and len(shape) > 2 and shape not in self.orders:
+            # What is gathered or repeated a few times, as in resizing an image, keeps its innermost axis.
+            sources = [view.buffer.size for view in value.expression.views if view.buffer]
+            if max(sources, default=0) * _FEW_REPEATS >= math.prod(shape) and shape[innermost(value)] >= _WHOLE_VECTOR:
+                return self.with_innermost(shape, (innermost(value),))
         return usual if not layouts or usual in layouts else layouts[0]
 
     def with_innermost(self, shape: Shape, inner: Shape) -> Shape:
         usual = self.orders.get(shape, range(len(shape)))
         return (*[axis for axis in usual if axis not in inner], *inner)
+
+
+def innermost(value: Value) -> int:
+    """The axis along which the largest array that a value reads is contiguous."""
+    views = [view for view in value.expression.views if view.buffer is not None and 1 in view.strides]
+    largest = max(views, key=lambda view: extent(value.shape, view.strides), default=None)
+    return len(value.shape) - 1 if largest is None else largest.strides.index(1)
 
 
 class Choice(NamedTuple):

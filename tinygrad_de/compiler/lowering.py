@@ -13,8 +13,8 @@ from typing import Any
 from tinygrad_de.compiler import reductions
 from tinygrad_de.compiler.contractions import as_windows, lower_contraction
 from tinygrad_de.compiler.drafts import Draft, Store
-from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, extent, literal, sliced
-from tinygrad_de.compiler.layout import Habits
+from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides, literal, sliced
+from tinygrad_de.compiler.layout import Habits, innermost
 from tinygrad_de.compiler.loops import lower_loop
 from tinygrad_de.compiler.mixing import lower_mix
 from tinygrad_de.compiler.plan import HostCall, Kernel, Plan
@@ -181,7 +181,7 @@ class Lowering(Workspace):
             box=None if overlapping else tuple(map(range, step.shape)),
             colliding=frozenset(lead + i + shift for i in overlapping for shift in (0, rank)),
         )
-        inner = _innermost(piece.value) if piece.vector is None else piece.vector
+        inner = innermost(piece.value) if piece.vector is None else piece.vector
         inner -= rank * (lead + rank <= inner < len(x.shape))
         return Scattered(step.shape, [piece], self.habits.with_innermost(step.shape, (inner,) * (inner < lead + rank)))
 
@@ -253,13 +253,6 @@ def _is_frame(inside: Symbol, padded: Symbol, background: Symbol) -> bool:
     mask = inside.inputs[0]
     truth = mask.inputs[0] if mask.op is movement.BROADCAST else mask
     return mask.shape == padded.inputs[0].shape and truth.op is movement.LITERAL and bool(truth.attributes["value"])
-
-
-def _innermost(value: Value) -> int:
-    """The axis along which the largest array that a value reads is contiguous."""
-    views = [view for view in value.expression.views if view.buffer is not None and 1 in view.strides]
-    largest = max(views, key=lambda view: extent(value.shape, view.strides), default=None)
-    return len(value.shape) - 1 if largest is None else largest.strides.index(1)
 
 
 def _box(value: Value, starts: Shape, steps: Shape, origin: Symbol) -> Piece:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from typing import TypeAlias
 
+from tinygrad_de.compiler.contractions import repack
 from tinygrad_de.compiler.drafts import Draft, Store
 from tinygrad_de.compiler.expressions import Buffer, Expression, Value, View, dense_strides
 from tinygrad_de.compiler.plan import Mix
 from tinygrad_de.compiler.workspace import Workspace
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Primitive, Shape, Spec
+from tinygrad_de.ops.movement import WINDOWS
 
 Factors: TypeAlias = tuple[tuple[tuple[float, ...], ...], ...]
 """Sparse matrices, in the order in which they are applied."""
@@ -29,6 +31,8 @@ def transposed(factors: Factors) -> Factors:
 
 def lower_mix(work: Workspace, step: Symbol, x: Symbol, factors: Factors, order: Shape) -> Value:
     source, lead, count = work.view(x), x.shape[:-2], step.shape[-1]
+    if x.op is WINDOWS and source.strides[order[-1]] != 1:  # Each element would be fetched by itself, several times.
+        (source,) = repack(work, x, order[-1:]).expression.views
     size, strides = step.size, dense_strides(step.shape, order)
     if order[:2] == (len(lead), len(lead) + 1):  # Planes a power of two apart would evict each other as they fill.
         plane = math.prod(lead) + _GAP

@@ -144,6 +144,13 @@ class Launch:
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer, _ in self.arguments]
 
+    def written(self) -> set[Buffer]:
+        return {self.arguments[x.operand][0] for x in self.kernel.instructions if x.op == "store"}
+
+    def rehoused(self, homes: dict[Buffer, Buffer]) -> Launch:
+        arguments = [(homes.get(buffer, buffer), offset) for buffer, offset in self.arguments]
+        return Launch(self.kernel, arguments, self.device, self.sources)
+
     def can_reuse(self, old: Buffer, new: Buffer) -> bool:
         """Whether this writes all of `new`, each element just where it has read `old`."""
         kernel, accesses = self.kernel, set()
@@ -182,13 +189,15 @@ class Loop:
     """Run `body` `length` times. In round t, its i-th argument is `bindings[i]`: (buffer, offset + t * stride).
 
     If `alongside`, it touches other parts of the same buffers as the loop before it, and may run at the same time.
+    `step` is the traced loop. A chain of kernels has none, and `lends_arena`: its last binding is the body's arena.
     """
 
-    step: Symbol
+    step: Any
     body: Plan
     length: int
     bindings: list[tuple[Buffer, int, int]]
     alongside: bool = False
+    lends_arena: bool = False
 
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer, _, _ in self.bindings]
@@ -251,7 +260,7 @@ class Plan:
 
 
 def _bytes(buffer: Buffer) -> int:
-    return -(-max(1, buffer.size * buffer.dtype.itemsize) // ALIGNMENT) * ALIGNMENT
+    return -(-max(1, buffer.bytes) // ALIGNMENT) * ALIGNMENT
 
 
 class _Arena:

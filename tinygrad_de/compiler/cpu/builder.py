@@ -55,6 +55,7 @@ class Builder(Scalars):
     def __init__(self, shows_counters: bool = True) -> None:
         self.shows_counters = shows_counters
         self.lines: list[str] = []
+        self.allocations: list[str] = []
         self.declarations: set[str] = set()
         self.block = "entry"
         self.contracting = False
@@ -97,13 +98,17 @@ class Builder(Scalars):
         return Register(self, self.pure(f"shufflevector {typed(a)}, {typed(b)}, {mask}"), a.dtype, len(lanes))
 
     def transposed(self, rows: list[Register]) -> list[Register]:
-        """Transpose a square by swapping its off-diagonal blocks, from the largest to the smallest."""
-        size = block = len(rows)
-        while block := block // 2:
-            upper = [i + size - block if i & block else i for i in range(size)]
-            lower = [i + size if i & block else i + block for i in range(size)]
-            rows = [self.shuffle(rows[i & ~block], rows[i | block], lower if i & block else upper) for i in range(size)]
-        return rows
+        """Transpose a square by interleaving the rows of its upper half with those of the lower, log2(size) times.
+
+        Written out, LLVM would spend ten milliseconds on trying to combine the shuffles.
+        """
+        size, half = len(rows), len(rows) // 2
+        halves = [[first + lane // 2 + lane % 2 * size for lane in range(size)] for first in (0, half)]
+
+        def interleaved(_: Register, rows: list[Register]) -> list[Register]:
+            return [self.shuffle(upper, lower, lanes) for upper, lower in zip(rows, rows[half:]) for lanes in halves]
+
+        return self.loop(self.literal(0, INT64), self.literal(half.bit_length(), INT64), rows, interleaved)
 
     def lane(self, x: Register, lane: int) -> Register:
         return x if x.width == 1 else self.shuffle(x, x, [lane])
@@ -157,6 +162,12 @@ class Builder(Scalars):
             self.declarations.add(f"declare {function}({', '.join([kind] * len(inputs))})")
             text = f"call {function}({', '.join(map(typed, inputs))})"
         return Register(self, self.pure(text), dtype, width)
+
+    def stack(self, size: int) -> str:
+        """A pointer to so many bytes, which last until the function returns."""
+        name = f"%stack{len(self.allocations)}"
+        self.allocations.append(f"{name} = alloca i8, i64 {size}, align 64")
+        return name
 
     def offset(self, pointer: str, dtype: DType, elements: Register | int) -> str:
         text = elements.text if isinstance(elements, Register) else str(elements)

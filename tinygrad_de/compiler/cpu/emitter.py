@@ -8,46 +8,27 @@ and contractions are all this one loop nest around a tile of registers.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 
-from tinygrad_de.compiler.cpu.schedule import ANY_PARTS, LARGEST_PANEL, Schedule
+from tinygrad_de.compiler.cpu.nest import Corner, Nest, Operand, Point
+from tinygrad_de.compiler.cpu.schedule import LARGEST_PANEL, Schedule
 from tinygrad_de.compiler.cpu.vector_math import VectorMath
 from tinygrad_de.compiler.expressions import dense_strides
 from tinygrad_de.compiler.plan import ALIGNMENT, REDUCTIONS, Given, Instruction, Kernel
 from tinygrad_de.compiler.scalars import Register, identity_of
-from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64, INT64
-from tinygrad_de.ops import DType, Shape
-
-Point: TypeAlias = dict[int, int]
-"""A register's place in the tile: its distance from the tile's corner along some axes."""
-Body: TypeAlias = Callable[["Corner", list[Register]], list[Register]]
+from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 
 _BYTES_AHEAD = 512
-
-
-class Corner(NamedTuple):
-    """Where the loops that are open so far have got to, and the values that are known there.
-
-    At the end of a vector axis of given size, `mask` holds the lanes that lie within it.
-    """
-
-    operands: list[tuple[str, Shape]]
-    positions: dict[int, Register]
-    extents: dict[int, int]
-    values: dict[Any, Register]
-    mask: Register | None = None
 
 
 def emit(name: str, kernel: Kernel, schedule: Schedule) -> tuple[str, set[str]]:
     """The function's text, and the declarations that it needs."""
     code = _Emitter(kernel, schedule).code
     head = f'define i64 @{name}(ptr %bases, ptr %arguments, i64 %part) nounwind "probe-stack"="inline-asm" {{'
-    return "\n".join([head, "entry:", *code.lines, "ret i64 0", "}"]), code.declarations
+    return "\n".join([head, "entry:", *code.allocations, *code.lines, "ret i64 0", "}"]), code.declarations
 
 
 def _is_exact_product(kernel: Kernel, number: int) -> bool:
@@ -80,20 +61,11 @@ class _Sum:
         return self.code.shuffle(parts[0], parts[1], [min(lane, width) for lane in range(lanes)])
 
 
-class _Emitter:
+class _Emitter(Nest):
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
-        self.kernel, self.schedule = kernel, schedule
-        # Only the loops of a tuned product are tight enough to gain from LLVM's analysis.
-        self.code = VectorMath(shows_counters=schedule.parts != ANY_PARTS and bool(kernel.factors()))
-        self.axes_of = kernel.axes_of()
+        super().__init__(kernel, schedule)
         self.reductions = [number for number, x in enumerate(kernel.instructions) if x.op in REDUCTIONS]
-        self.summed, self.general = schedule.summed, schedule.parts == ANY_PARTS
-        self.after_reduction: set[int] = set()
-        for number, x in enumerate(kernel.instructions):
-            if x.op in (*REDUCTIONS, "store", "check", "mix") or not self.after_reduction.isdisjoint(x.inputs):
-                self.after_reduction.add(number)
-        operands = [(self._argument(number), strides) for number, (_, strides) in enumerate(kernel.operands)]
-        corner, order = Corner(operands, {}, {}, {}), schedule.order
+        self.summed, corner, order = schedule.summed, self.origin, schedule.order
         if schedule.panel is None:
             self._nest(order, corner, [], self._tile)
             return
@@ -102,7 +74,7 @@ class _Emitter:
         if not self.general:
             terms = math.prod(kernel.sizes[axis] for axis in self.summed)
             size = terms * schedule.step(schedule.vector or 0) * kernel.instructions[load].dtype.itemsize
-        panel = self.code.emit(f"alloca i8, i64 {size}, align 64")
+        panel = self.code.stack(size)
         self._nest(
             order[:depth],
             corner,
@@ -110,225 +82,47 @@ class _Emitter:
             lambda at, _: self._nest(order[depth:], self._pack(at, load, panel), [], self._tile),
         )
 
-    def _argument(self, number: int) -> str:
-        code = self.code
-        slot, offset = (code.load(code.offset("%arguments", INT64, 2 * number + i), INT64) for i in (0, 1))
-        base = code.emit(f"load ptr, ptr {code.offset('%bases', INT64, slot)}")
-        return code.emit(f"getelementptr i8, ptr {base}, i64 {offset.text}")
-
-    def _number(self, number: int | Given) -> Register:
-        if not isinstance(number, Given):
-            return self.code.literal(number, INT64)
-        return self._word(2 * len(self.kernel.operands) + number.position)
-
-    def _word(self, position: int) -> Register:
-        address = self.code.offset("%arguments", INT64, position)
-        return Register(self.code, self.code.pure(f"load i64, ptr {address}, !invariant.load !{{}}"), INT64)
-
-    def _distance(self, start: int | Given, steps: Iterable[tuple[int | Given, int]]) -> Register:
-        """`start` plus each stride times its count. It is a literal if no number is given."""
-        terms = [(stride, count) for stride, count in [(start, 1), *steps] if count]
-        total = self._number(sum(stride * count for stride, count in terms if not isinstance(stride, Given)))
-        for stride, count in terms:
-            if isinstance(stride, Given):
-                total = total + self._number(stride) * count
-        return total
-
-    def _nest(self, axes: Sequence[int], corner: Corner, carried: list[Register], body: Body) -> list[Register]:
-        """Loop over `axes` tile by tile. A shorter tile at the end of an axis gets code of its own."""
-        if not axes:
-            return body(corner, carried)
-        self._hoist(corner)
-        code, axis = self.code, axes[0]
-        step = self.schedule.step(axis)
-
-        def inner(at: Corner, carried: list[Register]) -> list[Register]:
-            return self._nest(axes[1:], at, carried, body)
-
-        if isinstance(self.kernel.sizes[axis], Given) or (self.general and axis == self.schedule.split):
-            return self._any_length(axis, corner, carried, inner)
-        full, rest = divmod(self.kernel.sizes[axis], step)
-        start, stop = code.literal(0, INT64), code.literal(full * step, INT64)
-        if axis == self.schedule.split:
-            part, parts = Register(code, "%part", INT64), self.schedule.parts
-            start, stop = (code.quotient(bound * full, parts) * step for bound in (part, part + 1))
-        if full == 1:
-            carried = inner(self._advance(corner, axis, start, step), carried)
-        elif full:
-            carried = self._walk(axis, start, stop, step, corner, carried, inner)
-        last = code.literal(full * step, INT64)
-        if rest and axis == self.schedule.split:
-            code.when(stop == last, lambda: inner(self._advance(corner, axis, last, rest), []))
-        elif rest:
-            carried = inner(self._advance(corner, axis, last, rest), carried)
-        return carried
-
-    def _any_length(self, axis: int, corner: Corner, carried: list[Register], inner: Body) -> list[Register]:
-        """Loop over an axis whose size is given: in whole tiles, in single registers, then masked or one by one."""
-        code, size, step = self.code, self._number(self.kernel.sizes[axis]), self.schedule.step(axis)
-        start, stop = self._number(0), size
-        if axis == self.schedule.split:
-            part, parts, tiles = Register(code, "%part", INT64), self._word(-2), code.quotient(size, step)
-            start, stop = (code.quotient(bound * tiles, parts) * step for bound in (part, part + 1))
-            stop = code.where(part + 1 == parts, size, stop)
-        lanes = self.schedule.lanes if axis == self.schedule.vector else 1
-        masked = lanes > 1 and self.schedule.masked
-        for extent in dict.fromkeys([step, lanes] if masked else [step, lanes, 1]):
-            last = stop if extent == 1 else code.quotient(stop, extent) * extent
-            carried = self._walk(axis, start, last, extent, corner, carried, inner, maybe=True)
-            start = last
-        if masked:
-            left = (stop - start).astype(np.int32)
-            end = corner._replace(mask=self._lane_numbers(lanes, left.dtype) < left)
-            code.when(left > 0, lambda: inner(self._advance(end, axis, start, lanes), []))
-        return carried
-
-    def _walk(
-        self,
-        axis: int,
-        start: Register,
-        stop: Register,
-        extent: int,
-        corner: Corner,
-        carried: list[Register],
-        inner: Body,
-        maybe: bool = False,
-    ) -> list[Register]:
-        """One loop over tiles of `extent`. It counts an offset for each stride, in place of multiplying."""
-        strides = list({own[axis]: None for _, own in corner.operands if own[axis] not in (0, 1)})
-        steps = [self._distance(0, [(stride, extent)]) for stride in strides]
-        firsts = [self._times(start, stride) for stride in strides]
-
-        def body(position: Register, values: list[Register]) -> list[Register]:
-            offsets, rest = values[: len(strides)], values[len(strides) :]
-            results = inner(self._advance(corner, axis, position, extent, dict(zip(strides, offsets))), rest)
-            return [*map(self.code.stepped, offsets, steps), *results]
-
-        return self.code.loop(start, stop, firsts + carried, body, maybe, extent)[len(strides) :]
-
-    def _times(self, position: Register, stride: int | Given) -> Register:
-        if position.text.isdigit():
-            return self._distance(0, [(stride, int(position.text))])
-        return position if stride == 1 else position * self._number(stride)
-
-    def _advance(
-        self, corner: Corner, axis: int, position: Register, extent: int, offsets: dict[Any, Register] | None = None
-    ) -> Corner:
-        operands = []
-        for (pointer, strides), (dtype, _) in zip(corner.operands, self.kernel.operands):
-            if stride := strides[axis]:
-                offset = offsets[stride] if offsets and stride in offsets else self._times(position, stride)
-                pointer = self.code.offset(pointer, dtype, offset)
-            operands.append((pointer, strides))
-        positions, extents = corner.positions | {axis: position}, corner.extents | {axis: extent}
-        return Corner(operands, positions, extents, dict(corner.values), corner.mask)
-
-    def _hoist(self, corner: Corner) -> None:
-        """Compute now the scalars that the loops still to come do not change."""
-        settled = {axis for axis in corner.positions if self.schedule.step(axis) == 1}
-        for number, axes in enumerate(self.axes_of):
-            if axes <= settled and number not in self.after_reduction:
-                self._value(number, corner, {})
-
-    def _points(self, corner: Corner, axes: Sequence[int]) -> list[Point]:
-        """The registers of the tile. The axis with fewest varies fastest, so its loads are the ones kept."""
-        units = {axis: self.schedule.lanes if axis == self.schedule.vector else 1 for axis in axes}
-        ranges = {axis: range(0, corner.extents[axis], units[axis]) for axis in axes if corner.extents[axis] > 1}
-        tiled = sorted(ranges, key=lambda axis: -len(ranges[axis]))
-        return [dict(zip(tiled, distances)) for distances in itertools.product(*[ranges[axis] for axis in tiled])]
-
-    def _width(self, corner: Corner, point: Point) -> int:
-        vector = self.schedule.vector
-        if vector is None or vector not in corner.extents:
-            return 1
-        return min(self.schedule.lanes, corner.extents[vector] - point.get(vector, 0))
-
-    def _key(self, number: int, point: Point) -> Any:
-        return number, *[item for item in point.items() if item[1] and item[0] in self.axes_of[number]]
-
-    def _value(self, number: int, corner: Corner, point: Point) -> Register:
-        """Emit an instruction after its inputs. A kernel can be a chain of hundreds, so this does not recurse."""
-        values, waiting = corner.values, [number]
-        while waiting:
-            current = waiting.pop()
-            if (key := self._key(current, point)) in values:
-                continue
-            x = self.kernel.instructions[current]
-            keys = [self._key(source, point) for source in x.inputs]
-            if missing := [source for source, known in zip(x.inputs, keys) if known not in values]:
-                waiting += [current, *reversed(missing)]
-            elif isinstance(x.constant, Given):
-                values[key] = self._number(x.constant)
-            elif x.op == "literal":
-                values[key] = self.code.literal(x.constant, x.dtype)
-            elif x.op == "index":
-                values[key] = self._index(x, corner, point)
-            elif x.op != "load":
-                values[key] = self.code.apply(x.op, x.dtype, *[values[known] for known in keys])
-            elif not self._load_block(current, corner, point):
-                values[key] = self._load(
-                    self._addresses(x, [values[known] for known in keys], corner, point), x, corner
-                )
-        return values[key]
-
-    def _index(self, x: Instruction, corner: Corner, point: Point) -> Register:
-        strides, vector = x.strides, self.schedule.vector
-        total = self._distance(x.offset, [(strides[axis], distance) for axis, distance in point.items()])
-        for axis, position in corner.positions.items():
-            total = total + position * self._number(strides[axis]) if strides[axis] else total
-        dtype = INT64 if x.dtype.kind == "f" else x.dtype
-        total = total.astype(dtype)
-        if vector is not None and strides[vector]:
-            total += self._lane_numbers(self._width(corner, point), dtype) * self._number(strides[vector]).astype(dtype)
-        return total.astype(x.dtype)
-
-    def _lane_numbers(self, width: int, dtype: DType) -> Register:
-        return self.code.from_lanes([self.code.literal(lane, dtype) for lane in range(width)])
-
-    def _addresses(self, x: Instruction, shifts: list[Register], corner: Corner, point: Point) -> list[tuple[str, int]]:
-        """Where a register's elements lie: pairs of a pointer and a number of adjacent elements."""
-        code, vector = self.code, self.schedule.vector
-        pointer, strides = corner.operands[x.operand]
-        steps = [(strides[axis], distance) for axis, distance in point.items()]
-        stride, width = 0 if vector is None else strides[vector], self._width(corner, point)
-
-        def address(lane: int) -> str:
-            base = code.offset(pointer, x.dtype, code.lane(shifts[0], lane)) if shifts else pointer
-            return code.offset(base, x.dtype, self._distance(x.offset, [*steps, (stride, lane)]))
-
-        if stride in (0, 1) and not (shifts and shifts[0].width > 1):
-            return [(address(0), width if stride else 1)]
-        return [(address(lane), 1) for lane in range(width)]
-
-    def _load_block(self, number: int, corner: Corner, point: Point) -> bool:
-        """If the tile's registers are the columns of a square in memory, load its rows and transpose them."""
-        x, vector, lanes = self.kernel.instructions[number], self.schedule.vector, self.schedule.lanes
-        strides = corner.operands[x.operand][1]
-        if vector is None or x.inputs or strides[vector] in (0, 1) or self._width(corner, point) != lanes:
-            return False
-        other = next((axis for axis in point if strides[axis] == 1 and corner.extents[axis] == lanes), None)
-        if other is None:
-            return False
-        rows = [self.code.load(row, x.dtype, lanes) for row, _ in self._addresses(x, [], corner, point | {other: 0})]
-        for column, register in enumerate(self.code.transposed(rows)):
-            corner.values[self._key(number, point | {other: column})] = register
-        return True
-
-    def _load(self, addresses: list[tuple[str, int]], x: Instruction, corner: Corner) -> Register:
-        return self.code.from_lanes(
-            [self.code.load(pointer, x.dtype, width, corner.mask) for pointer, width in addresses]
-        )
-
     def _tile(self, corner: Corner, _: list[Register]) -> list[Register]:
         points = self._points(corner, self.schedule.order)
         if self.reductions:
-            if self.schedule.prefetching:
+            if self.schedule.prefetching and self.schedule.rolled is None:
                 self._prefetch(corner, points)
             self._reduce(corner, points)
         if any(x.op == "mix" for x in self.kernel.instructions):
             for point in points:
                 self._mix(corner, point)
+        elif self.schedule.rolled is not None:
+            self._finish_by_rows(corner, points, self.schedule.rolled)
+        else:
+            self._finish(corner, points)
+        return []
+
+    def _finish_by_rows(self, corner: Corner, points: list[Point], rows: int) -> None:
+        """Put the tile's sums on the stack, so that the work which follows them is written for one row only."""
+        code, vector, (number,) = self.code, self.schedule.vector or 0, self.reductions
+        dtype, width = self.kernel.instructions[number].dtype, self.schedule.step(vector)
+        sums = code.stack(self.schedule.step(rows) * width * dtype.itemsize)
+        for point in points:
+            place = code.offset(sums, dtype, point.get(rows, 0) * width + point.get(vector, 0))
+            code.store(place, corner.values[self._key(number, point)])
+
+        def row(at: Corner, _: list[Register]) -> list[Register]:
+            own = self._points(at, [vector])
+            for point in own:
+                place = code.offset(at.operands[-1].pointer, dtype, point.get(vector, 0))
+                at.values[self._key(number, point)] = code.load(place, dtype, self._width(at, point))
+            if self.schedule.prefetching:
+                following = next(axis for axis in reversed(self.schedule.order) if axis in (rows, vector))
+                step = self.schedule.step(following)
+                self._prefetch(at, [point | {following: point.get(following, 0) + step} for point in own])
+            self._finish(at, own)
             return []
+
+        strides = tuple([width if axis == rows else 0 for axis in range(len(self.kernel.sizes))])
+        start = corner._replace(operands=[*corner.operands, Operand(sums, dtype, strides)])
+        self._walk(rows, self._number(0), self._number(corner.extents[rows]), 1, start, [], row)
+
+    def _finish(self, corner: Corner, points: list[Point]) -> None:
         endings = [x for x in self.kernel.instructions if x.op in ("store", "check")]
         for point in points:
             inputs = [[self._value(source, corner, point) for source in x.inputs] for x in endings]
@@ -337,35 +131,57 @@ class _Emitter:
                     self._check(x, value, corner)
                 else:
                     self._store(x, value, self._addresses(x, shifts, corner, point), corner)
-        return []
 
     def _prefetch(self, corner: Corner, points: list[Point]) -> None:
-        """Fetch what the tile will read and write after its sums, while it adds them up."""
+        """Ask for what will be read and written at these points after their sums, so that it comes meanwhile."""
         vector, factors = self.schedule.vector or 0, self.kernel.factors()
         for number, x in enumerate(self.kernel.instructions):
             is_plain = (x.op, len(x.inputs)) in (("load", 0), ("store", 1))
             if is_plain and number not in factors and self.kernel.strides_of(x)[vector] == 1:
                 lines = [point for point in points if point.get(vector, 0) * x.dtype.itemsize % ALIGNMENT == 0]
-                for pointer in dict.fromkeys(self._addresses(x, [], corner, point)[0][0] for point in lines):
-                    self.code.prefetch(pointer, to_write=x.op == "store")
+                pointer, dtype, strides = corner.operands[x.operand]
+                steps = [[(strides[axis], distance) for axis, distance in point.items()] for point in lines]
+                for line in dict.fromkeys(self.code.offset(pointer, dtype, self._distance(x.offset, y)) for y in steps):
+                    self.code.prefetch(line, to_write=x.op == "store")
 
     def _mix(self, corner: Corner, point: Point) -> None:
+        """Mix each column of the square, and then each row. In between it lies on the stack, for lack of registers."""
         load, mix, store = self.kernel.instructions
         matrices, cells = mix.constant
+        code, width, lanes = self.code, self._width(corner, point), self.schedule.lanes
+        span, count = len(matrices[0][0]), len(matrices[-1])
+        between = code.stack(count * span * lanes * mix.dtype.itemsize)
 
-        def cell(x: Instruction, strides: Shape, *place: int) -> list[tuple[str, int]]:
-            return self._addresses(x, [self._distance(0, zip(strides, place))], corner, point)
+        def line(x: Instruction, start: Register, stride: int, length: int) -> list[list[tuple[str, int]]]:
+            first = self._addresses(x, [start], corner, point)
+            distances = [self._distance(0, [(stride, place)]) for place in range(length)]
+            return [[(code.offset(pointer, x.dtype, distance), n) for pointer, n in first] for distance in distances]
 
         def mixed(terms: Sequence[Register]) -> Sequence[Register]:
             for matrix in matrices:
-                terms = [self.code.combination(row, terms) for row in matrix]
+                terms = [code.combination(row, terms) for row in matrix]
             return terms
 
-        span = range(len(matrices[0][0]))
-        columns = [mixed([self._load(cell(load, cells[:2], i, j), load, corner) for i in span]) for j in span]
-        for a, row in enumerate(zip(*columns)):
-            for b, value in enumerate(mixed(row)):
-                self._store(store, value, cell(store, cells[2:], a, b), corner)
+        def column(j: Register, _: list[Register]) -> list[Register]:
+            first = code.offset(between, mix.dtype, self._times(j, lanes))
+            terms = [self._load(cell, load, corner) for cell in line(load, self._times(j, cells[1]), cells[0], span)]
+            for a, value in enumerate(mixed(terms)):
+                code.store(code.offset(first, mix.dtype, a * span * lanes), code.spread(value, width))
+            return []
+
+        def row(a: Register, _: list[Register]) -> list[Register]:
+            first = code.offset(between, mix.dtype, self._times(a, span * lanes))
+            terms = [code.load(code.offset(first, mix.dtype, j * lanes), mix.dtype, width) for j in range(span)]
+            for value, cell in zip(mixed(terms), line(store, self._times(a, cells[2]), cells[3], count)):
+                self._store(store, value, cell, corner)
+            return []
+
+        for length, body in ((span, column), (count, row)):
+            if self.general:  # A loop is a little slower, and a sixth of the code.
+                code.loop(self._number(0), self._number(length), [], body)
+            else:
+                for position in range(length):
+                    body(self._number(position), [])
 
     def _store(self, x: Instruction, value: Register, addresses: list[tuple[str, int]], corner: Corner) -> None:
         code = self.code
@@ -384,7 +200,7 @@ class _Emitter:
         low, high = map(self._number, x.bounds)
 
         def fail() -> None:
-            self.code.store(corner.operands[x.operand][0], index)
+            self.code.store(corner.operands[x.operand].pointer, index)
             self.code.lines.append(f"ret i64 {self.code.emit('ptrtoint ptr %arguments to i64')}")
             self.code.lines.append(f"unreached{len(self.code.lines)}:")
 
@@ -451,5 +267,5 @@ class _Emitter:
 
         self._nest(self.summed, corner, [], copy)
         operands = list(corner.operands)
-        operands[x.operand] = panel, strides
+        operands[x.operand] = Operand(panel, x.dtype, strides)
         return corner._replace(operands=operands)

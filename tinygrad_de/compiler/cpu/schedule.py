@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from tinygrad_de.compiler.cpu.tiles import TileAxis, best_tile
@@ -22,6 +23,10 @@ LARGEST_PANEL = 256 * 1024
 _WORTH_PREFETCHING = 4096  # Elements of results.
 _WORTH_CODE = 1 << 15
 _CACHED = 96 * 1024
+_LIGHT = 20
+_SHORT_PRODUCT = 5  # Instructions: two loads, their product, its sum and a store.
+LARGEST_BUILT_IN = 4
+"""General code knows such short axes. They are mostly a window's taps or an image's colours, which do not change."""
 
 
 class Schedule(NamedTuple):
@@ -34,6 +39,8 @@ class Schedule(NamedTuple):
     panel: A load whose part of the tile is first copied to adjacent memory, and the depth of loops where that happens.
     prefetching: Whether to ask for the memory of results ahead of time. Another core may hold it, which takes long.
     masked: Whether general code takes the end of the vector axis as one register with a mask.
+    overlapping: The axes on which general code moves the last tile back, to need no code for a shorter one.
+    rolled: An axis of the tile along which the work after the sums is a loop.
     """
 
     vector: int | None
@@ -46,6 +53,8 @@ class Schedule(NamedTuple):
     panel: tuple[int, int] | None = None
     prefetching: bool = False
     masked: bool = False
+    overlapping: Shape = ()
+    rolled: int | None = None
 
     def step(self, axis: int) -> int:
         return self.tile.get(axis, 1) * (self.lanes if axis == self.vector else 1)
@@ -57,7 +66,8 @@ def schedule(kernel: Kernel, target: Target, threads: int) -> Schedule:
 
 def general_schedule(kernel: Kernel, target: Target) -> Schedule:
     """For code that serves other sizes too, and learns the number of its parts at run time."""
-    plan = _divided(kernel, *on_one_thread(kernel, target), 2)
+    plan, cycles = on_one_thread(kernel, target)
+    plan = _divided(kernel, without_ends(kernel, plan, target), cycles, 2)
     # Only AVX has masks for memory, and only for whole words that lie side by side.
     masked = plan.vector in plan.order and target.vector_bytes >= 32
     masked = masked and not _traits_of(kernel.outline()).scattered[plan.vector or 0]
@@ -65,13 +75,51 @@ def general_schedule(kernel: Kernel, target: Target) -> Schedule:
     return plan._replace(panel=general_panel(plan), parts=ANY_PARTS, masked=masked)
 
 
+def without_ends(kernel: Kernel, plan: Schedule, target: Target) -> Schedule:
+    """With tiles that overlap where they may. A product's tile has one of a few shapes, which waste little."""
+    if not _traits_of(kernel.outline()).repeatable or plan.vector not in plan.order:
+        return plan
+    sizes, tile = kernel.sizes, dict(plan.tile)
+    for axis, count in tile.items() if kernel.vector is not None and kernel.factors() else ():
+        if axis == plan.vector:
+            registers = math.ceil(sizes[axis] / plan.lanes)
+            tile[axis] = 2 if sizes[axis] >= 2 * plan.lanes and registers != 3 else 1
+        elif sizes[axis] > LARGEST_BUILT_IN:
+            rows = 8 if target.registers > 16 else 6
+            tile[axis] = rows if sizes[axis] >= rows and count > 1 else min(count, 4)
+    plan = plan._replace(tile=tile)
+    overlapping = [axis for axis in plan.order if max(LARGEST_BUILT_IN, plan.step(axis) - 1) < sizes[axis]]
+    plan = plan._replace(overlapping=tuple([axis for axis in overlapping if plan.step(axis) > 1]))
+    return plan._replace(rolled=_rows_of(kernel, plan))
+
+
+def _rows_of(kernel: Kernel, plan: Schedule) -> int | None:
+    """The axis of a product's tile that is not the vector."""
+    rows = [axis for axis, count in plan.tile.items() if axis != plan.vector and count > 1]
+    is_product = kernel.vector is not None and kernel.factors() and not kernel.colliding
+    return rows[0] if is_product and len(rows) == 1 and plan.vector in plan.order else None
+
+
 def general_panel(plan: Schedule) -> tuple[int, int] | None:
     """General code packs a factor only along one summed axis, whose size then does not affect the panel's strides."""
     return plan.panel if len(plan.summed) == 1 else None
 
 
+def rounding_of(kernel: Kernel, target: Target) -> Hashable:
+    """The order in which its terms are added. No other part of a schedule affects a result."""
+    plan = on_one_thread(kernel, target)[0]
+    if kernel.colliding:
+        return plan.vector, plan.summed, plan.order, *plan.tile.items()
+    return plan.vector, plan.summed, *[plan.step(axis) for axis in plan.summed]
+
+
 def useful_threads(kernel: Kernel, target: Target, threads: int) -> int:
     return min(threads, int(estimate(kernel, target) // _CYCLES_PER_THREAD))
+
+
+def is_light(kernel: Kernel) -> bool:
+    """Whether it is elementwise work that takes little longer than moving its data."""
+    return not (kernel.reduced or kernel.colliding) and _traits_of(kernel.outline()).arithmetic < _LIGHT
 
 
 def estimate(kernel: Kernel, target: Target) -> float:
@@ -93,6 +141,7 @@ class _Traits:
         stored: How many elements it writes at each position.
         storable: The axes along which all stores are contiguous.
         allowed: The axes that may be the vector.
+        repeatable: Whether a position may be computed twice. Not so if its result could replace what it has read.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -121,6 +170,11 @@ class _Traits:
         self.storable = [axis for axis in every_axis if all(kernel.strides_of(x)[axis] == 1 for x in stores)]
         shifted = any(len(x.inputs) > 1 for x in stores)
         self.allowed = [axis for axis in reversed(every_axis) if not (shifted and axis in kernel.colliding)]
+        loads = [x for x in kernel.instructions if x.op == "load"]
+        in_place = not {x.operand for x in stores}.isdisjoint([x.operand for x in loads])
+        if not (kernel.reduced or mixes):  # See `Launch.can_reuse`.
+            in_place = not set(map(kernel.strides_of, stores)).isdisjoint(map(kernel.strides_of, loads))
+        self.repeatable = not (in_place or shifted or kernel.colliding or any(x.combine for x in stores))
 
 
 _traits_of = functools.lru_cache(maxsize=1024)(_Traits)
@@ -243,6 +297,8 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
     inner = tuple(sorted(range(rank, len(sizes)), key=lambda axis: (axis == vector, -abs(scalars[axis]))))
     prefetching = vector < rank and math.prod(sizes[:rank]) >= _WORTH_PREFETCHING
     plan = Schedule(vector, lanes, tile, tuple(order), inner, prefetching=prefetching)
+    if len(kernel.instructions) > _SHORT_PRODUCT:
+        plan = plan._replace(rolled=_rows_of(kernel, plan))
 
     reuse = math.prod(math.ceil(sizes[axis] / plan.step(axis)) for axis in order[depth:])
     summed = math.prod(sizes[rank:])

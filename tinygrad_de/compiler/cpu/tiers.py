@@ -7,17 +7,20 @@ have never been seen, without a wait for LLVM. It is somewhat slower, mostly at 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from tinygrad_de.compiler.cpu.machine_code import Code, compile_kernels, find
 from tinygrad_de.compiler.cpu.schedule import (
+    LARGEST_BUILT_IN,
     Schedule,
     general_panel,
     general_schedule,
     on_one_thread,
+    rounding_of,
     schedule,
     useful_threads,
+    without_ends,
 )
 from tinygrad_de.compiler.plan import Given, Instructions, Kernel
 from tinygrad_de.engine.dtypes import INT64
@@ -26,8 +29,6 @@ from tinygrad_de.programs.program import Program
 
 _FEW_STEPS = 400
 _LEAST_PATIENCE, _MOST_PATIENCE = 3, 500
-_LARGEST_BUILT_IN = 4
-"""Such short axes are mostly a window's taps or an image's colours, which do not change."""
 
 
 class Family:
@@ -73,13 +74,16 @@ class Call(NamedTuple):
 
 
 def calls_for(
-    kernels: Iterable[Kernel], target: Target, threads: int, general: bool, only_general: bool = False
+    kernels: Mapping[Kernel, int], target: Target, general: bool, only_general: bool = False
 ) -> dict[Kernel, Call]:
-    """Tuned code where it exists, unless `only_general`. What is missing is made, `general` or tuned."""
+    """Code for kernels on so many threads each: tuned where that exists, unless `only_general`.
+
+    What is missing is made, `general` or tuned.
+    """
     with COMPILING:
         missing: dict[Hashable, tuple[Kernel, Schedule]] = {}
         choices: list[tuple[Kernel, Code | None, Hashable, list[int] | None]] = []
-        for kernel in dict.fromkeys(kernels):
+        for kernel, threads in kernels.items():
             key: Hashable = kernel, target, threads
             code, numbers = None if only_general else find(key), None
             if code is None and general:
@@ -97,7 +101,7 @@ def calls_for(
         parts = max(1, plan.parts)
         if numbers is not None and plan.split is not None:
             tiles = kernel.sizes[plan.split] // plan.step(plan.split)
-            parts = max(1, min(useful_threads(kernel, target, threads), tiles))
+            parts = max(1, min(useful_threads(kernel, target, kernels[kernel]), tiles))
         calls[kernel] = Call(code, parts, numbers)
     return calls
 
@@ -107,15 +111,10 @@ def _general_code_for(kernel: Kernel, target: Target) -> tuple[Hashable, Kernel,
     """Its key in the cache of code, its kernel, and the numbers that make it compute `kernel`."""
     plan = on_one_thread(kernel, target)[0]
     form, numbers = _generalised(kernel, plan)
+    plan = without_ends(kernel, plan, target)
+    tiles = tuple([(axis, plan.step(axis)) for axis in plan.overlapping])  # No axis may be shorter than its tile.
     packing = general_panel(plan) and (plan.panel, plan.step(plan.vector or 0))  # A wider panel might not fit.
-    return (form, target, packing, _what_rounding_depends_on(kernel, plan)), form, numbers
-
-
-def _what_rounding_depends_on(kernel: Kernel, plan: Schedule) -> Hashable:
-    """The order in which terms are added. General code may keep the rest of its first schedule for all sizes."""
-    if kernel.colliding:
-        return plan.vector, plan.summed, plan.order, *plan.tile.items()
-    return plan.vector, plan.summed, *[plan.step(axis) for axis in plan.summed]
+    return (form, target, packing, tiles, rounding_of(kernel, target)), form, numbers
 
 
 def _generalised(kernel: Kernel, plan: Schedule) -> tuple[Kernel, list[int]]:
@@ -124,7 +123,7 @@ def _generalised(kernel: Kernel, plan: Schedule) -> tuple[Kernel, list[int]]:
     colliding = [axis for axis in plan.order if axis in kernel.colliding]
     tiled = [axis for axis in colliding if plan.step(axis) > 1]
     fixed = [] if tiled == colliding[-1:] else tiled
-    built_in = tuple([n if n <= _LARGEST_BUILT_IN or axis in fixed else None for axis, n in enumerate(kernel.sizes)])
+    built_in = tuple([n if n <= LARGEST_BUILT_IN or axis in fixed else None for axis, n in enumerate(kernel.sizes)])
     form, in_instructions = _form_of(kernel.outline(), built_in)
     sizes = [size for size, known in zip(kernel.sizes, built_in) if known is None]
     strides = [stride for _, own in kernel.operands for stride in own if stride not in (0, 1)]

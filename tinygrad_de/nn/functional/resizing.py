@@ -7,6 +7,7 @@ import numpy as np
 
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.conversion import copy
+from tinygrad_de.arrays.joining import repeat
 from tinygrad_de.arrays.shaping import moveaxis
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
@@ -30,6 +31,8 @@ def cubic_pieces(distance: Any) -> tuple[Any, Any]:
 def _resize(x: Tensor, axis: int, size: int, scale: float | None, mode: str, align_corners: bool) -> Tensor:
     extent, lead, cells = x.shape[axis], [slice(None)] * axis, np.arange(size)
     if mode.startswith("nearest"):
+        if size % extent == 0 and scale in (None, size // extent):
+            return repeat(x, size // extent, axis)
         centres = cells + 0.5 * (mode == "nearest-exact")
         source = centres * extent // size if scale is None else np.floor(centres / scale + 1e-9)
         return x[(*lead, np.minimum(source.astype(np.int64), extent - 1))]
