@@ -1,13 +1,16 @@
-"""Large products go to OpenBLAS in blocks, on our own threads."""
+"""Large eager products run as general code, on our own threads."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tinygrad_de as td
+from tinygrad_de.compiler.cpu import machine_code, matrices
 from tinygrad_de.engine.tensor import wrap
-from tinygrad_de.machine import openblas, products, threads
+from tinygrad_de.machine import threads
+from tinygrad_de.ops import blas
+from tinygrad_de.ops.contraction import by_numpy
 
 LAYOUTS = [lambda x: x, lambda x: x.mT.copy().mT, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[..., ::-1, :]]
 SIZES = [((301, 257), (257, 190)), ((17, 5000), (5000, 40)), ((2, 700), (700, 2001)), ((6, 90, 70), (6, 70, 130))]
@@ -29,16 +32,32 @@ def test_every_layout_gives_the_product_and_threads_change_no_bit(left, right, d
         assert all(np.array_equal(result, results[0]) for result in results)
 
 
-@pytest.mark.parametrize("cores", [3, 12, 64])
-def test_the_blocks_of_a_larger_machine_cover_the_result(cores, monkeypatch):
-    monkeypatch.setattr(products, "_MOST_PARTS", cores)
-    monkeypatch.setattr(products, "_RESULTS_PER_PART", 1)
-    monkeypatch.setattr(products, "_WORK_PER_PART", 1)
-    products._plan.cache_clear()
-    for left, right in [*SIZES, ((50, 33, 20), (50, 20, 17)), ((33, 300), (300, 47))]:
-        a, b = np.random.default_rng(0).normal(size=left), np.random.default_rng(1).normal(size=right)
-        np.testing.assert_allclose(products.product(a, b), a @ b, atol=1e-11)
-    products._plan.cache_clear()
+@pytest.mark.parametrize("seed", range(6))
+def test_any_sizes_and_layouts_give_the_product_with_or_without_a_bias(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(25):
+        rows, terms, columns = random.choice([1, 2, 4, 5, 7, 8, 15, 16, 17, 31, 33, 70, 300, 1100], 3)
+        lead, dtype = [(), (), (1,), (2,), (5,)][random.integers(5)], ["float32", "float64"][seed % 2]
+        rows = min(rows, 70) if lead else rows
+        a, b = (
+            LAYOUTS[random.integers(4)](random.integers(-9, 9, (*lead, *shape)).astype(dtype))
+            for shape in ((rows, terms), (terms, columns))
+        )
+        bias = random.integers(9, size=columns).astype(dtype) if random.integers(2) else None
+        np.testing.assert_array_equal(matrices.product(a, b, bias), by_numpy(a, b, bias), strict=True)
+
+
+def test_new_sizes_need_no_new_code(monkeypatch):
+    weight = td.randn(96, 80, requires_grad=True)
+
+    def step(rows):
+        td.nn.functional.linear(td.randn(rows, 80, requires_grad=True), weight).backward(td.ones((rows, 96)))
+
+    step(600)
+    monkeypatch.setattr(machine_code, "load", None)
+    for rows in range(601, 900, 37):
+        step(rows)
+    assert weight.grad.shape == weight.shape
 
 
 def test_a_repeated_matrix_and_nan_are_multiplied_as_numpy_does():
@@ -47,21 +66,12 @@ def test_a_repeated_matrix_and_nan_are_multiplied_as_numpy_does():
     np.testing.assert_array_equal((a @ b).numpy(), a.numpy() @ b.numpy())
 
 
-def test_numpy_has_its_threads_back_afterwards():
-    get_threads, set_threads = map(openblas.routine, ("openblas_get_num_threads", "openblas_set_num_threads"))
-    if get_threads is None:
-        pytest.skip("this NumPy has another BLAS")
-    usual, x = get_threads(), td.ones((200, 200))
-    set_threads(3)
-    try:
-        workers = [threading.Thread(target=lambda: [x @ x for _ in range(50)]) for _ in range(3)]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        assert get_threads() == 3
-    finally:
-        set_threads(usual)
+def test_threads_may_multiply_at_once():
+    arrays = np.random.default_rng(0).integers(9, size=(3, 200, 200)).astype("float32")
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda x: [(wrap(x) @ wrap(x).T).numpy() for _ in range(30)], arrays))
+    for x, products in zip(arrays, found):
+        np.testing.assert_array_equal(products, [x @ x.T] * 30)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +83,7 @@ def test_numpy_has_its_threads_back_afterwards():
     ],
 )
 def test_a_long_sum_of_products_does_not_depend_on_the_threads_of_numpy(left, right, dtype):
-    get_threads, set_threads = map(openblas.routine, ("openblas_get_num_threads", "openblas_set_num_threads"))
+    get_threads, set_threads = map(blas.routine, ("openblas_get_num_threads", "openblas_set_num_threads"))
     if get_threads is None:
         pytest.skip("this NumPy has another BLAS")
     usual, a, b, results = get_threads(), td.randn(left, dtype=dtype), td.randn(right, dtype=dtype), []

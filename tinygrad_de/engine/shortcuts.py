@@ -20,7 +20,7 @@ from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.sweep import Namespace, Pending, input_gradients, needed_inputs, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.ops import Primitive, Spec
-from tinygrad_de.ops.contraction import CONTRACT, ONE_THREAD, Labels, large_product
+from tinygrad_de.ops.contraction import CONTRACT, LARGE_PRODUCT, ONE_THREAD, Labels
 from tinygrad_de.ops.elementwise import ADD, IDENTITY, INTEGER_ONLY
 from tinygrad_de.ops.indexing import GATHER, PUT
 from tinygrad_de.ops.movement import (
@@ -128,7 +128,8 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor, labels: Labels) -> Tensor:
     spec, right = Spec((*rows.shape[:-1], row.size), row.dtype), matrix if labels[1][0] == labels[0][-1] else matrix.T
     product = recorded(CONTRACT, (x._node, weight._node), (rows, matrix), spec, {"labels": labels}, mode)
     result = recorded(ADD, (product._node, bias._node), (spec, row), spec, _NO_ATTRIBUTES, mode)
-    result._value = quiet_context().run(large_product(), rows.reshape(-1, len(right)), right, row).reshape(spec.shape)
+    output = quiet_context().run(LARGE_PRODUCT.multiply, rows.reshape(-1, len(right)), right, row)
+    result._value = output.reshape(spec.shape)
     return result
 
 

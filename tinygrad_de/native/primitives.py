@@ -20,6 +20,7 @@ from tinygrad_de.native.choice import native
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops import elementwise as ops
+from tinygrad_de.ops.contraction import LARGE_PRODUCT
 from tinygrad_de.ops.indexing import GATHER, SCATTER, piles_up
 from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
 
@@ -35,6 +36,16 @@ _EXACT |= {ops.LESS, ops.LESS_EQUAL, ops.EQUAL, ops.NOT_EQUAL}
 _SLOW_IN_NUMPY = frozenset({ops.RELU, ops.MAXIMUM, ops.MINIMUM, ops.WHERE, ops.REMAINDER, ops.FLOOR_DIVIDE})
 
 _pointwise, _recurring, apply_planned = native(pointwise=True)(apply), native(exact=True)(apply), native()(apply)
+
+
+def _multiply(*arrays: ndarray) -> ndarray:
+    from tinygrad_de.compiler.cpu.matrices import product
+
+    LARGE_PRODUCT.multiply = product
+    return product(*arrays)
+
+
+LARGE_PRODUCT.multiply = _multiply  # The compiler is imported by the first large product.
 
 
 def native_size(op: Primitive) -> int:

@@ -1,14 +1,25 @@
-"""The triangular solver and the LU factors of NumPy's OpenBLAS, which NumPy itself does not offer."""
+"""The triangular solver and the LU factors of NumPy's OpenBLAS, which NumPy itself does not offer.
 
+SciPy offers them, but brings a second BLAS with threads of its own.
+"""
+
+import contextlib
 import ctypes
 import functools
+import sys
 from typing import Any
 
 import numpy as np
 
-from tinygrad_de.machine.openblas import AS_IT_IS, ROW_MAJOR, TRANSPOSED, routine
-
+_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
 _COLUMN_MAJOR, _UPPER, _LOWER, _NOT_UNIT, _LEFT = 102, 121, 122, 131, 141  # cblas.h
+
+
+def routine(name: str) -> Any:
+    """None with any other BLAS. The full names say that sizes have 64 bits, so no other build's can be mistaken."""
+    with contextlib.suppress(AttributeError, KeyError, OSError):
+        return ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)[f"scipy_{name}64_"]
+    return None
 
 
 @functools.cache
@@ -39,13 +50,13 @@ def substitute(a: np.ndarray, x: np.ndarray, lower: bool) -> np.ndarray:
     """Overwrite the C-ordered matrix `x` with the solution for one triangle."""
     transposed, kind = a.flags.f_contiguous, "s" if x.dtype == np.float32 else "d"
     stored = np.ascontiguousarray(a.T if transposed else a, x.dtype)
-    flags = (_LOWER if lower != transposed else _UPPER, TRANSPOSED if transposed else AS_IT_IS, _NOT_UNIT)
+    flags = (_LOWER if lower != transposed else _UPPER, _TRANSPOSED if transposed else _AS_IT_IS, _NOT_UNIT)
     size, columns = x.shape
     if columns == 1:
-        _routines()[f"cblas_{kind}trsv"](ROW_MAJOR, *flags, size, stored.ctypes.data, size, x.ctypes.data, 1)
+        _routines()[f"cblas_{kind}trsv"](_ROW_MAJOR, *flags, size, stored.ctypes.data, size, x.ctypes.data, 1)
     else:
         arrays = stored.ctypes.data, size, x.ctypes.data, columns
-        _routines()[f"cblas_{kind}trsm"](ROW_MAJOR, _LEFT, *flags, size, columns, 1, *arrays)
+        _routines()[f"cblas_{kind}trsm"](_ROW_MAJOR, _LEFT, *flags, size, columns, 1, *arrays)
     return x
 
 

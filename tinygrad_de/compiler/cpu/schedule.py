@@ -24,6 +24,7 @@ _WORTH_PREFETCHING = 4096  # Elements of results.
 _WORTH_CODE = 1 << 15
 _CACHED = 96 * 1024
 _LIGHT = 20
+_WIDEST = 6
 _SHORT_PRODUCT = 5  # Instructions: two loads, their product, its sum and a store.
 LARGEST_BUILT_IN = 4
 """General code knows such short axes. They are mostly a window's taps or an image's colours, which do not change."""
@@ -84,13 +85,18 @@ def without_ends(kernel: Kernel, plan: Schedule, target: Target) -> Schedule:
         if axis == plan.vector:
             registers = math.ceil(sizes[axis] / plan.lanes)
             tile[axis] = 2 if sizes[axis] >= 2 * plan.lanes and registers != 3 else 1
-        elif sizes[axis] > LARGEST_BUILT_IN:
-            rows = 8 if target.registers > 16 else 6
-            tile[axis] = rows if sizes[axis] >= rows and count > 1 else min(count, 4)
+        elif count > 1:
+            tile[axis] = general_rows(sizes[axis], target)
     plan = plan._replace(tile=tile)
     overlapping = [axis for axis in plan.order if max(LARGEST_BUILT_IN, plan.step(axis) - 1) < sizes[axis]]
     plan = plan._replace(overlapping=tuple([axis for axis in overlapping if plan.step(axis) > 1]))
     return plan._replace(rolled=_rows_of(kernel, plan))
+
+
+def general_rows(rows: int, target: Target) -> int:
+    """How many rows general code puts in a product's tile."""
+    usual = 8 if target.registers > 16 else 6
+    return usual if rows >= usual else min(rows, 4)
 
 
 def _rows_of(kernel: Kernel, plan: Schedule) -> int | None:
@@ -270,17 +276,20 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
         tuple(dict.fromkeys(pair)) for pair in itertools.product(own[0] or shared or own[1], own[1] or shared or own[0])
     }
     largest = 4 if math.prod(counts) < 2000 else registers  # A small kernel is not worth a large tile's compile time.
+    itemsize, summed = kernel.instructions[factors[0]].dtype.itemsize, math.prod(sizes[rank:])
+    widest = LARGEST_PANEL // (summed * lanes * itemsize) if summed else 0  # Registers whose panel would fit.
     tile: dict[int, int] = {}
     cycles = math.inf
     for pair in sorted(pairs) or [()]:
         steps = [(counts[axis], strides[0][axis], strides[1][axis]) for axis in pair]
         axes = [TileAxis(n, bool(left), bool(right), clashes(left) + clashes(right)) for n, left, right in steps]
+        if vector in pair and 1 < widest < _WIDEST:
+            axes[pair.index(vector)] = axes[pair.index(vector)]._replace(longest=widest)
         shape, each = best_tile(tuple(axes), tuple(bool(side[vector]) for side in strides), largest, registers)
         if each * math.prod(counts) < cycles:
             tile, cycles = dict(zip(pair, shape)), each * math.prod(counts)
 
     # The factor in the outer loops stays in cache while the other streams past it.
-    itemsize = kernel.instructions[factors[0]].dtype.itemsize
     volumes = [extent(sizes, side) * itemsize for side in strides]
     outer = 0 if volumes[0] > volumes[1] else 1
     cached = LARGEST_PANEL if kernel.colliding else _CACHED  # Colliding results would stream past as well.
@@ -301,7 +310,6 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
         plan = plan._replace(rolled=_rows_of(kernel, plan))
 
     reuse = math.prod(math.ceil(sizes[axis] / plan.step(axis)) for axis in order[depth:])
-    summed = math.prod(sizes[rank:])
     far_apart = bool(inner) and abs(strides[outer][inner[-1]]) * itemsize >= 256
     only_vector = all(axis == vector or not strides[outer][axis] for axis in tile)
     evicting = far_apart and strides[outer][inner[-1]] * itemsize % 1024 == 0 and summed >= 256

@@ -1,7 +1,6 @@
 """Compiling a program for arrays as they lie, with results laid out as suits it. Eager code calls these."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -12,7 +11,7 @@ from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.tiers import join_family
 from tinygrad_de.compiler.expressions import Buffer, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
-from tinygrad_de.compiler.memory import aligned_empty
+from tinygrad_de.compiler.memory import empty_maker
 from tinygrad_de.compiler.plan import Launch
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.compiler.simplify import simplify
@@ -26,7 +25,6 @@ Run: TypeAlias = Callable[..., list[np.ndarray]]
 
 STRETCH = 1 << 22
 """The length of the vectors that a pointwise program is traced on, and the most that its code takes at once."""
-_WORTH_ALIGNING = 1 << 15
 
 
 def _view_of(x: np.ndarray) -> View:
@@ -51,7 +49,7 @@ def compile_strided(
     launcher = Launcher(plan, target, get_num_threads(), join_family(program, weights), paced=False)
     call = launcher.call
     fresh = [x for position, x in enumerate(program.outputs) if position not in in_place]
-    makers = [_maker(x.shape, x.dtype, view.strides) for x, view in zip(fresh, results)]
+    makers = [empty_maker(x.shape, x.dtype, view.strides) for x, view in zip(fresh, results)]
     lock = fork_safe_lock()  # Loops and range checks keep their working state in the launcher.
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -99,11 +97,4 @@ def compile_pointwise(program: Program) -> Run:
 def _makers_like(
     shape: Shape, strides: Shape, itemsize: int, dtypes: tuple[DType, ...]
 ) -> list[Callable[[], np.ndarray]]:
-    return [_maker(shape, dtype, tuple([stride // itemsize for stride in strides])) for dtype in dtypes]
-
-
-def _maker(shape: Shape, dtype: DType, steps: Shape) -> Callable[[], np.ndarray]:
-    strides = tuple([step * dtype.itemsize for step in steps])
-    if math.prod(shape) < _WORTH_ALIGNING:
-        return lambda: np.ndarray(shape, dtype, None, 0, strides)
-    return functools.partial(aligned_empty, shape, dtype, strides)
+    return [empty_maker(shape, dtype, tuple([stride // itemsize for stride in strides])) for dtype in dtypes]

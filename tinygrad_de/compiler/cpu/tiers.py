@@ -106,6 +106,14 @@ def calls_for(
     return calls
 
 
+def general_code(kernel: Kernel, plan: Schedule, target: Target) -> tuple[Code, list[int]]:
+    """For a schedule that the caller has chosen: the code, and the numbers that make it compute `kernel`."""
+    form, numbers = _generalised(kernel, plan)
+    key: Hashable = form, target, *plan[:2], *plan.tile.items(), plan[3:]
+    with COMPILING:
+        return find(key) or compile_kernels({key: (form, plan)}, target)[key], numbers
+
+
 @functools.lru_cache(maxsize=1024)
 def _general_code_for(kernel: Kernel, target: Target) -> tuple[Hashable, Kernel, list[int]]:
     """Its key in the cache of code, its kernel, and the numbers that make it compute `kernel`."""

@@ -13,12 +13,16 @@ _LONGEST = 12
 
 
 class TileAxis(NamedTuple):
-    """How many registers lie along it, which factors vary along it, and how many of those have clashing rows."""
+    """How many registers lie along it, which factors vary along it, and how many of those have clashing rows.
+
+    The tile may take at most `longest` of those registers.
+    """
 
     registers: int
     in_left: bool
     in_right: bool
     clashing: int
+    longest: int = _LONGEST
 
 
 def _loads(axes: Sequence[TileAxis], shape: Sequence[int]) -> tuple[int, int]:
@@ -33,7 +37,7 @@ def best_tile(
     axes: tuple[TileAxis, ...], vectors: tuple[bool, ...], largest: int, registers: int
 ) -> tuple[Shape, float]:
     """Its shape, and the cycles for each multiply-add. `vectors` says which factors are loaded as vectors."""
-    clipped = tuple([TileAxis(min(axis.registers, _LONGEST), axis.in_left, axis.in_right, 0) for axis in axes])
+    clipped = tuple([TileAxis(min(axis.registers, axis.longest), axis.in_left, axis.in_right, 0) for axis in axes])
     shapes, paces = _candidates(clipped, vectors, largest, registers)
     best, fewest, count = shapes[0], math.inf, math.prod([axis.registers for axis in axes])
     for shape in shapes:
