@@ -23,6 +23,7 @@ from tinygrad_de.transforms import scan
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 
 State: TypeAlias = tuple[Tensor, ...]
+_ROUNDED_FROM = 256  # Elements of the input. Its projection is then mostly large enough for `_run` to be native.
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
@@ -63,14 +64,13 @@ def _run(
     return scan(functools.partial(_masked_step, kind, weight, bias), start, (x, active), reverse=reverse)
 
 
-def _run_at_round_length(x: Tensor, active: Tensor | None, *others: Any) -> Any:
-    # A loop takes long to plan, so even a large input is worth copying.
-    length, padded = len(x), rounded(len(x), x, WINDOWED, largest=1 << 23)
-    if padded == length:
-        return _run(x, active, *others)
-    active = ones((length, *[1] * (x.ndim - 1)), dtype="bool") if active is None else active
-    final, outputs = _run(resized(x, 0, padded), resized(active, 0, padded), *others)
-    return final, resized(outputs, 0, length)
+def _at_round_length(x: Tensor, active: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """With idle steps at the end. A loop takes long to plan, so even a large input is worth copying."""
+    padded = rounded(len(x), x, _ROUNDED_FROM, largest=1 << 23)
+    if padded == len(x):
+        return x, active
+    active = ones((len(x), *[1] * (x.ndim - 1)), dtype="bool") if active is None else active
+    return resized(x, 0, padded), resized(active, 0, padded)
 
 
 class _Recurrence(Module):
@@ -205,9 +205,11 @@ class _Layers(_Recurrence):
             active = (arange(len(y), device=y.device).reshape((-1,) + (1,) * lengths.ndim) < lengths)[..., None]
             y = where(active, y, 0)  # NaN in the padding would otherwise reach the weights' gradients.
         finals: list[State] = []
+        length = len(y)
+        y, active = _at_round_length(y, active)
         for layer in range(self.num_layers):
             if layer and self.dropout:
-                y = F.dropout(y, self.dropout, self.training)
+                y = resized(F.dropout(resized(y, 0, length), self.dropout, self.training), 0, len(y))
             outputs = []
             for backwards, suffix in enumerate(self._suffixes(layer)):
                 weight_ih, weight_hh, bias_ih, bias_hh = weights[suffix]
@@ -215,11 +217,11 @@ class _Layers(_Recurrence):
                 # One large product for all the steps is faster than a small one in each.
                 projected = F.linear(y, weight_ih, bias_ih)
                 recurrence = (self._kind(), weight_hh, bias_hh, bool(backwards))
-                final, output = _run_at_round_length(projected, active, *recurrence, *start)
+                final, output = _run(projected, active, *recurrence, *start)
                 finals.append(final)
                 outputs.append(output)
             y = concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]
-        state = tuple(stack(parts) for parts in zip(*finals))
+        y, state = resized(y, 0, length), tuple(stack(parts) for parts in zip(*finals))
         return y.swapaxes(0, 1) if swapped else y, state if self._state_parts == 2 else state[0]
 
 

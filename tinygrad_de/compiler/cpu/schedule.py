@@ -243,7 +243,10 @@ def _general(kernel: Kernel, traits: _Traits, lanes: int) -> tuple[Schedule, flo
         # Several independent sums hide the latency of adding. Each repeats the kernel's code.
         light = arithmetic < 16 or (traits.per_term < 8 and elements >= _WORTH_CODE)
         registers = math.ceil(sizes[vector] / lanes) if vector < rank else sizes[vector] // lanes
-        tile[vector] = max(1, min(4 if light else 2 if traits.per_term < 16 else 1, registers, 12 // traits.totals))
+        most = max(1, min(4 if light else 2 if traits.per_term < 16 else 1, 12 // traits.totals))
+        tile[vector] = max(1, min(most, registers))
+        if vector >= rank:  # The number decides how the sum rounds, so each further one would need general code too.
+            tile[vector] = most if registers >= 2 * most else 1
         summed.sort(key=vector.__eq__)
     elif vector is not None:
         order.sort(key=vector.__eq__)

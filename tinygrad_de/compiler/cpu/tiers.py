@@ -7,12 +7,15 @@ have never been seen, without a wait for LLVM. It is somewhat slower, mostly at 
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from tinygrad_de.compiler.cpu.machine_code import Code, compile_kernels, find
 from tinygrad_de.compiler.cpu.schedule import (
     LARGEST_BUILT_IN,
+    LARGEST_PANEL,
     Schedule,
     general_panel,
     general_schedule,
@@ -28,6 +31,7 @@ from tinygrad_de.machine.target import COMPILING, Target
 from tinygrad_de.programs.program import Program
 
 _FEW_STEPS = 400
+_MOST_OVERLAP = 1.35
 _LEAST_PATIENCE, _MOST_PATIENCE = 3, 500
 
 
@@ -87,9 +91,13 @@ def calls_for(
             key: Hashable = kernel, target, threads
             code, numbers = None if only_general else find(key), None
             if code is None and general:
-                key, form, numbers = _general_code_for(kernel, target)
-                if (code := find(key)) is None:
-                    missing.setdefault(key, (form, general_schedule(kernel, target)))
+                shared, form, numbers, own = _general_code_for(kernel, target)
+                for key in zip(itertools.count(), itertools.repeat(shared)):
+                    if (code := find(key)) is None and key not in missing:
+                        missing[key] = form, general_schedule(kernel, target)
+                        break
+                    if _serves(code.schedule if code else missing[key][1], kernel, own):
+                        break
             elif code is None:
                 missing[key] = kernel, schedule(kernel, target, threads)
             choices.append((kernel, code, key, numbers))
@@ -115,14 +123,25 @@ def general_code(kernel: Kernel, plan: Schedule, target: Target) -> tuple[Code, 
 
 
 @functools.lru_cache(maxsize=1024)
-def _general_code_for(kernel: Kernel, target: Target) -> tuple[Hashable, Kernel, list[int]]:
-    """Its key in the cache of code, its kernel, and the numbers that make it compute `kernel`."""
+def _general_code_for(kernel: Kernel, target: Target) -> tuple[Hashable, Kernel, list[int], Schedule]:
+    """What all code that gives its bits has in common, its general form and numbers, and the schedule it would like."""
     plan = on_one_thread(kernel, target)[0]
     form, numbers = _generalised(kernel, plan)
-    plan = without_ends(kernel, plan, target)
-    tiles = tuple([(axis, plan.step(axis)) for axis in plan.overlapping])  # No axis may be shorter than its tile.
-    packing = general_panel(plan) and (plan.panel, plan.step(plan.vector or 0))  # A wider panel might not fit.
-    return (form, target, packing, tiles, rounding_of(kernel, target)), form, numbers
+    return (form, target, rounding_of(kernel, target)), form, numbers, without_ends(kernel, plan, target)
+
+
+def _serves(made: Schedule, kernel: Kernel, wanted: Schedule) -> bool:
+    """Whether general code that was made for other sizes can run these, and about as fast as their own would."""
+    for axis in made.overlapping:
+        size, step = kernel.sizes[axis], made.step(axis)
+        if size < step or (step != wanted.step(axis) and math.ceil(size / step) * step > _MOST_OVERLAP * size):
+            return False
+    if made.panel is None:
+        fitting = general_panel(wanted) is None
+    else:
+        row = made.step(made.vector or 0) * kernel.instructions[made.panel[0]].dtype.itemsize
+        fitting = kernel.sizes[-1] * row <= LARGEST_PANEL
+    return fitting and 2 * math.prod(made.tile.values()) > math.prod(wanted.tile.values())
 
 
 def _generalised(kernel: Kernel, plan: Schedule) -> tuple[Kernel, list[int]]:
@@ -131,7 +150,9 @@ def _generalised(kernel: Kernel, plan: Schedule) -> tuple[Kernel, list[int]]:
     colliding = [axis for axis in plan.order if axis in kernel.colliding]
     tiled = [axis for axis in colliding if plan.step(axis) > 1]
     fixed = [] if tiled == colliding[-1:] else tiled
-    built_in = tuple([n if n <= LARGEST_BUILT_IN or axis in fixed else None for axis, n in enumerate(kernel.sizes)])
+    inner = {plan.vector, *plan.tile, *plan.summed}
+    known = [axis in fixed or (size <= LARGEST_BUILT_IN and axis in inner) for axis, size in enumerate(kernel.sizes)]
+    built_in = tuple([size if is_known else None for size, is_known in zip(kernel.sizes, known)])
     form, in_instructions = _form_of(kernel.outline(), built_in)
     sizes = [size for size, known in zip(kernel.sizes, built_in) if known is None]
     strides = [stride for _, own in kernel.operands for stride in own if stride not in (0, 1)]
