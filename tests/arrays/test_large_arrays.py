@@ -104,3 +104,31 @@ def test_gradients_keep_their_bits_once_they_are_compiled(function, dtype):
     x = td.Tensor(1 + normal((900, 37), dtype) / 8, dtype=dtype)
     first, *later = [td.grad(lambda x: td.square(function(x)).sum())(x).numpy() for _ in range(PATIENCE + 2)]
     np.testing.assert_array_equal(later[-1], first)
+
+
+def test_long_sums_of_equal_terms_do_not_drift():
+    for shape, axis in (((3_000_001,), None), ((3, 40_003), 1), ((2001, 1003), None)):
+        x = np.full(shape, 0.1, "float32")
+        for array in (x, np.asfortranarray(x)):
+            np.testing.assert_allclose(td.sum(array, axis).numpy(), x.sum(axis, "float64"), rtol=2e-6)
+
+
+def test_positions_of_large_arrays_equal_numpy():
+    x, index = normal(SHAPES[1]), np.random.default_rng(0).integers(-50, 50, SHAPES[1])
+    np.testing.assert_equal([part.numpy() for part in td.nonzero(x > 1)], np.nonzero(x > 1))
+    np.testing.assert_equal([part.numpy() for part in td.nonzero(x[:, :0])], np.nonzero(x[:, :0]))
+    np.testing.assert_array_equal(td.take_along_axis(x, index, 2).numpy(), np.take_along_axis(x, index, 2))
+
+
+def test_a_product_that_broadcasts_keeps_its_bits_once_it_is_compiled():
+    def derivatives():
+        x, scale = td.Tensor(normal((400, 500)), requires_grad=True), td.Tensor(column, requires_grad=True)
+        (x * scale).backward(seed)
+        return x.grad.numpy().tobytes(), scale.grad.numpy().tobytes()
+
+    for first_row in (-0.0, np.inf):
+        column, seed = normal((400, 1)), np.maximum(normal((400, 500)), 0)
+        column[0] = first_row
+        first, *later = [derivatives() for _ in range(PATIENCE + 2)]
+        assert later[-1] == first
+        assert not np.isnan(np.frombuffer(first[0], "float32")).any()

@@ -114,3 +114,10 @@ def test_overflow_gives_no_warning_and_leaves_numpy_settings_alone():
 def test_no_grad_decorates_with_or_without_brackets(decorator):
     doubled, x = decorator(lambda x: 2 * x), td.Tensor(1.0, requires_grad=True)
     assert [doubled(x).requires_grad, doubled(x).requires_grad, (2 * x).requires_grad] == [False, False, True]
+
+
+def test_the_gradient_of_a_whole_slice_is_not_added_to_in_place():
+    x, other = td.zeros(3, requires_grad=True), td.zeros(3, requires_grad=True)
+    first, seed = x[:1], td.Tensor([1.0, 2.0, 4.0])
+    (first + (x[::-1] + other)).backward(seed)
+    assert (x.grad.tolist(), other.grad.tolist(), seed.tolist()) == ([11, 2, 1], [1, 2, 4], [1, 2, 4])

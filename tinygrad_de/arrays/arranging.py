@@ -12,7 +12,9 @@ from tinygrad_de.arrays.shaping import broadcast_to, flip, reshape, swapaxes, wi
 from tinygrad_de.engine.dispatch import check_broadcast, promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native.primitives import apply_to_any
 from tinygrad_de.ops import Shape
+from tinygrad_de.ops.elementwise import MULTIPLY
 
 __all__ = [
     "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "column_stack", "cross", "dsplit", "dstack",
@@ -118,7 +120,7 @@ def kron(a: TensorLike, b: TensorLike) -> Tensor:
     outer, inner = ((1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape for x in (a, b))
     blocks = with_shape(a, tuple(n for size in outer for n in (size, 1)))
     within = with_shape(b, tuple(n for size in inner for n in (1, size)))
-    return with_shape(blocks * within, tuple(m * n for m, n in zip(outer, inner)))
+    return with_shape(apply_to_any(MULTIPLY, blocks, within), tuple(m * n for m, n in zip(outer, inner)))
 
 
 @composite

@@ -83,7 +83,9 @@ def array(data: TensorLike, dtype: Any = None, *, device: str | None = None) -> 
 def _filled(operation: str, shape: ShapeLike, value: Any, dtype: Any, options: Options, *usual: Any) -> Tensor:
     sizes, (dtype, device) = as_shape(shape, operation), dtype_and_device(operation, dtype, options, *usual)
     if current_mode().plain and type(value) in (int, float, bool):
-        return finished(wrap(get_backend(device).run(lambda xp: xp.full(sizes, value, dtype))), options)
+        is_blank = value == 0 and math.copysign(1, value) > 0  # The system clears memory fastest.
+        array = get_backend(device).run(lambda xp: xp.zeros(sizes, dtype) if is_blank else xp.full(sizes, value, dtype))
+        return finished(wrap(array), options)
     value = scalar(value, dtype, device) if isinstance(value, SCALARS) else asarray(value, dtype, device=device)
     return finished(broadcast_to(value, sizes), options)
 

@@ -15,7 +15,7 @@ import numpy as np
 from tinygrad_de.arrays.arguments import as_axis, as_shape, replaced
 from tinygrad_de.arrays.conversion import astype, to
 from tinygrad_de.arrays.creation import iota, positions
-from tinygrad_de.arrays.elementwise import minimum
+from tinygrad_de.arrays.elementwise import minimum, where
 from tinygrad_de.arrays.shaping import one_axis, with_axes, with_shape
 from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import BOOL, INT64
@@ -27,7 +27,7 @@ from tinygrad_de.native.primitives import gather, scatter
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import REMAINDER
 from tinygrad_de.ops.indexing import CHECK_RANGE, range_error
-from tinygrad_de.ops.movement import RESHAPE, SLICE, slice_key
+from tinygrad_de.ops.movement import LARGE, RESHAPE, SLICE, slice_key
 from tinygrad_de.programs.knowns import constant_difference, known_data
 from tinygrad_de.writes.parts import SHIFTED, SLICED, Box, Move, row_major
 from tinygrad_de.writes.ties import tied
@@ -51,7 +51,11 @@ def checked_index(index: TensorLike, size: int, what: str, *, negative: bool = T
     if index._value.dtype.kind == "u" and index.dtype.itemsize == 8:
         index = minimum(index, 2**63 - 1)  # Or a huge index would turn into a valid negative one.
     index = apply(CHECK_RANGE, astype(index, INT64), low=-size if negative else 0, high=size, what=what)
-    return apply(REMAINDER, index, scalar(size, INT64, index.device)) if negative and size else index
+    if not (negative and size):
+        return index
+    if index.size >= LARGE and current_mode().plain:  # NumPy takes 2 ns to divide each.
+        return where(index < 0, index + size, index)
+    return apply(REMAINDER, index, scalar(size, INT64, index.device))
 
 
 class Selection(NamedTuple):
@@ -323,4 +327,9 @@ def nonzero(x: TensorLike) -> Sequence[Tensor]:
     """For each axis, the positions of the non-zero elements. Their number depends on data, so this cannot be traced."""
     x = as_tensor(x)
     as_axis(0, x.ndim, "nonzero")
-    return tuple(Tensor(index, device=x.device) for index in np.nonzero(x._data("nonzero")))
+    flat = np.flatnonzero(x._data("nonzero"))  # With several axes, NumPy's own takes five times as long.
+    indices: list[np.ndarray] = []
+    for size in x.shape[:0:-1]:
+        outer = flat // max(size, 1)
+        flat, indices = outer, [flat - outer * size, *indices]
+    return tuple(Tensor(index, device=x.device) for index in (flat, *indices))

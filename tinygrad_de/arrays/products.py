@@ -17,9 +17,10 @@ from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.shortcuts import contracted
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native.primitives import ONE_PASS, apply_planned
+from tinygrad_de.native.primitives import ONE_PASS, apply_planned, apply_to_any
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT, Labels
+from tinygrad_de.ops.elementwise import MULTIPLY
 from tinygrad_de.ops.reduction import SUM
 
 __all__ = ["dot", "einsum", "inner", "matmul", "outer", "tensordot"]
@@ -130,7 +131,7 @@ def inner(a: TensorLike, b: TensorLike) -> Tensor:
 def outer(a: TensorLike, b: TensorLike) -> Tensor:
     """result[i, j] = a[i] * b[j], of the flattened inputs."""
     a, b = promote(a, b)
-    return with_shape(a, (a.size, 1)) * with_shape(b, (b.size,))
+    return apply_to_any(MULTIPLY, with_shape(a, (a.size, 1)), with_shape(b, (b.size,)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -177,7 +177,8 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
             _pass_on_natively(node, pending, needed_inputs(node, wanted))
             continue
         rules = op.rules
-        if not rules or node.released or op in _NOT_BY_RULES:
+        # The rules of linear algebra use `@`, which on bare arrays would be NumPy's.
+        if not rules or node.released or op in _NOT_BY_RULES or (op.family == "host" and node.values[0].size >= LARGE):
             if op is TRANSFER:
                 return None
             _pass_on_tensors(node, pending, owned, needed_inputs(node, wanted))
@@ -212,7 +213,7 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
             totals[parent] = piece
             if parent.op is not LEAF:
                 heappush(queue, (-parent.order, parent))
-            if op is SLICE:
+            if op is SLICE and piece.size != grad.size:  # That of a whole slice is a view of `grad`.
                 owned.add(parent)
     found.update(totals)  # Only those of leaves are left.
     for node, grad in found.items():

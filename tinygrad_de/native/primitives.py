@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from tinygrad_de.backends.cpu import has_nan
 from tinygrad_de.engine.dispatch import apply, apply_elementwise, promote, recorded, suited
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import call_own_code, current_mode
@@ -18,7 +19,7 @@ from tinygrad_de.engine.sweep import ON_TENSORS, Namespace, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.native.choice import native
 from tinygrad_de.native.layouts import lie_alike
-from tinygrad_de.ops import Primitive, Shape
+from tinygrad_de.ops import DType, Primitive, Shape
 from tinygrad_de.ops import elementwise as ops
 from tinygrad_de.ops.contraction import LARGE_PRODUCT
 from tinygrad_de.ops.indexing import GATHER, SCATTER, piles_up
@@ -34,6 +35,7 @@ _MOST_PARTS = 8  # Each is a kernel to compile.
 _EXACT = frozenset({ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.WHERE})
 _EXACT |= {ops.LESS, ops.LESS_EQUAL, ops.EQUAL, ops.NOT_EQUAL}
 _SLOW_IN_NUMPY = frozenset({ops.RELU, ops.MAXIMUM, ops.MINIMUM, ops.WHERE, ops.REMAINDER, ops.FLOOR_DIVIDE})
+_SLOWER_THAN_PLANNING = frozenset({ops.REMAINDER, ops.FLOOR_DIVIDE, ops.POWER, ops.ARCTAN2})
 
 _pointwise, _recurring, apply_planned = native(pointwise=True)(apply), native(exact=True)(apply), native()(apply)
 
@@ -57,21 +59,23 @@ def native_size(op: Primitive) -> int:
 
 def apply_pointwise(op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor:
     """`apply`, for an elementwise primitive."""
-    if not current_mode().plain or _weight([x._value for x in inputs]) < native_size(op):
+    if not current_mode().plain or _weight([x._value for x in inputs], **attributes) < native_size(op):
         return apply(op, *inputs, **attributes)
     if lie_alike(inputs):
         return _pointwise(op, *inputs, **attributes)
     if op in _EXACT or (op is not ops.CAST and inputs[0].dtype.kind != "f"):
         return _by(_recurring, op, *inputs)
+    if op in _SLOWER_THAN_PLANNING and _weight([x._value for x in inputs]) >= ONE_PASS:
+        return apply_planned(op, *inputs)
     return apply(op, *inputs, **attributes)
 
 
-def _weight(values: Sequence[Any]) -> int:
+def _weight(values: Sequence[Any], dtype: DType | None = None) -> int:
     """The size of an elementwise result. Bytes count for less, since NumPy takes many of them at once."""
     size, shapes = max([x.size for x in values]), {x.shape for x in values} - {()}
     if len(shapes) > 1 and size * size >= _FEWEST:
         size = math.prod(ops.broadcast_shapes(*shapes))
-    return int(size // 8 if values[-1].dtype.itemsize == 1 else size)
+    return int(size // 8 if values[-1].dtype.itemsize == 1 == (dtype or values[-1].dtype).itemsize else size)
 
 
 def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
@@ -121,16 +125,24 @@ def _by(natively: Callable[..., Tensor], op: Primitive, *inputs: Tensor, **attri
     values = [x._value for x in inputs]
     output = natively(op, *map(wrap, values), **attributes)._value
     result = recorded(op, [x._node for x in inputs], values, output, attributes, current_mode())
-    if result._node is not None and op in _NATIVE_RULES and type(output) is ndarray:
+    if result._node is not None and op in _BY_NATIVE_RULES and type(output) is ndarray:
         result._node.shortcut = _Rules
     return result
 
 
+def _chain(grad: Tensor, slope: Tensor) -> Tensor:
+    """As the primitive's own kernel goes about it, so that zeros get the same signs."""
+    product = apply_pointwise(ops.MULTIPLY, grad, slope)
+    return apply(ops.CHAIN, grad, slope) if has_nan(product._value) else product
+
+
 _NATIVE_RULES: dict[Primitive, Callable[..., Tensor]] = {
+    ops.CHAIN: _chain,
     GATHER: gather,
     SCATTER: scatter,
     ops.WHERE: lambda condition, a, b: apply_pointwise(ops.WHERE, condition, *promote(a, b)),
 }
+_BY_NATIVE_RULES = frozenset({GATHER, SCATTER, ops.WHERE, ops.MULTIPLY, ops.DIVIDE})
 _NATIVELY = Namespace(lambda op: _NATIVE_RULES.get(op) or getattr(ON_TENSORS, op.name))
 
 

@@ -70,6 +70,8 @@ def zeros_like(m: Any, g: Array, shape: Shape) -> Array:
 
 
 def _embed(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
+    if x.shape == shape:  # At most it is reversed.
+        return x[slice_key(starts, steps, shape)]
     result = xp.zeros(shape, x.dtype) if x.flags.c_contiguous else xp.zeros_like(x, shape=shape)
     result[slice_key(starts, steps, x.shape)] = x
     return result

@@ -15,6 +15,7 @@ SHORT_LINE = 8
 _WORTH_COMPILING = 1 << 15
 _PAIRWISE = 1024
 """Beyond this many terms, adding in pairs is noticeably more accurate than adding in the lanes of a vector."""
+_RUN, _FEW_TERMS = 256, 4
 _WIDE_SLAB = 256
 """NumPy's running totals take one line at a time. From this many lines on, it is quicker to add them side by side."""
 
@@ -59,12 +60,26 @@ def _sum(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
     count = math.prod([x.shape[axis] for axis in axes])
     adjacent = x.flags.forc if len(axes) == x.ndim else x.flags.c_contiguous and axes[0] + len(axes) == x.ndim
     if count > (_PAIRWISE if adjacent else LONG) and x.dtype.kind == "f":
+        if adjacent and count >= _WORTH_COMPILING:
+            return _sum_of_runs(x.reshape(-1, count, order="A")).reshape(reduced_shape(x.shape, axes, keepdims))
         if adjacent or x.dtype != np.float32:  # NumPy adds pairwise only what is adjacent in memory.
             return x.sum(axes, x.dtype, None, keepdims)
         return _sum_in_stages(x, axes, keepdims)
+    if 1 < count <= _FEW_TERMS and len(axes) == 1:
+        first, second, *others = [x[(slice(None),) * axes[0] + (slice(term, term + 1),)] for term in range(count)]
+        total = first + second
+        for other in others:
+            total += other
+        return total if keepdims else total.squeeze(axes)
     # This adds with vectors, and starts each line in a fifth of the time that `sum` takes.
     total = np.einsum(x, range(x.ndim), [axis for axis in range(x.ndim) if axis not in axes])
     return total.reshape(reduced_shape(x.shape, axes, keepdims))
+
+
+def _sum_of_runs(rows: Array) -> Array:
+    """Of each long row: short runs with vectors, which is thrice as fast, and then their totals in pairs."""
+    end = rows.shape[1] // _RUN * _RUN
+    return np.einsum("ijk->ij", rows[:, :end].reshape(len(rows), -1, _RUN)).sum(1) + rows[:, end:].sum(1)
 
 
 def _sum_in_stages(x: Array, axes: Shape, keepdims: bool) -> Array:
