@@ -35,7 +35,8 @@ def lower_contraction(
         return tuple(own for axis in axes if (own := sources[side][axis]) is not None)
 
     if math.prod(sizes[rank:]) <= 1:
-        return reductions.unrolled("sum", product([work.repeated(x, sizes) for x in factors]), rank, step)
+        term = Expression("multiply", step.dtype, work.combined(factors, sizes, sources), step)
+        return reductions.unrolled("sum", Value(sizes, term), rank, step)
     values = [work.stored(x) for x in factors]
     terms = product(values)
     left, right = (x.views[0].strides for x in terms.expression.inputs)
@@ -62,16 +63,28 @@ def lower_contraction(
         uses = math.prod(sizes) // _source_of(factors[side]).size
         if vector < rank and not strides[vector] and uses >= _MANY_USES:
             nearest = min(abs(strides[axis]) for axis in summed if sizes[axis] > 1)
-            if nearest >= _FAR_APART and math.prod(sizes[rank:]) >= (_WAYS if clashes(nearest) else _MANY_USES):
-                along = max(summed, key=lambda axis: (sizes[axis], axis))
+            along = max(summed, key=lambda axis: (sizes[axis], axis))
+            is_long = sizes[along] >= lanes and math.prod(sizes[rank:]) >= (_WAYS if clashes(nearest) else _MANY_USES)
+            if nearest >= _FAR_APART and is_long:
                 values[side] = repack(work, factors[side], own_axes(side, (along,)), unit_stride=False)
     if any(value.view is not work.values[x].view for value, x in zip(values, factors)):
         terms = product(values)
     if folded:  # Each tile is added straight into the overlapping windows, which are never stored.
         total = Expression("sum", step.dtype, [terms.expression], step)
         return Piece(Value(step.shape, total), lambda view: view, step, reduced=sizes[rank:], vector=vector)
-    order = work.habits.with_innermost(step.shape, choice.axes if vector < rank else ())
+    inner = choice.axes if vector < rank else ()
+    if inner and user is not None and user.op is movement.RESHAPE:  # Such as groups of channels, which will merge.
+        inner = _with_merging(step.shape, user.shape, inner)
+    order = work.habits.with_innermost(step.shape, inner)
     return reductions.reduce(work.timeline, "sum", terms, rank, order, step, vector)
+
+
+def _with_merging(old: Shape, new: Shape, inner: Shape) -> Shape:
+    """The `inner` axes, after those that a reshape joins to them."""
+    starts, first = {math.prod(new[:axis]) for axis in range(len(new))}, inner[0]
+    while math.prod(old[:first]) not in starts and first > 0 and first - 1 not in inner:
+        first -= 1
+    return (*range(first, inner[0]), *inner)
 
 
 def _wanted_axis(work: Workspace, step: Symbol, factors: Sequence[Symbol], strides: Sequence[Shape]) -> int | None:
@@ -127,18 +140,7 @@ def repack(work: Workspace, symbol: Symbol, axes: Shape, unit_stride: bool = Tru
     source = _window_source(symbol, axes, unit_stride)
     if source is not None:
         return as_windows(repack(work, source, axes[-1:]), symbol)
-    if (symbol, axes[-1]) not in work.repacked:
-        order = _with_innermost(len(symbol.shape), axes)
-        if symbol in work.padded:  # Pad again, straight into the new layout. The first copy may then be dead.
-            copy = work.padded[symbol].store(work.timeline, symbol.device, order)
-        else:
-            copy = work.timeline.store(work.value(symbol), symbol.device, order)
-        work.repacked[symbol, axes[-1]] = copy
-    return work.repacked[symbol, axes[-1]]
-
-
-def _with_innermost(rank: int, inner: Shape) -> Shape:
-    return (*[axis for axis in range(rank) if axis not in inner], *inner)
+    return work.copy_along(symbol, axes)
 
 
 def as_windows(value: Value, step: Symbol) -> Value:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tinygrad_de.compiler.expressions import Value, extent, order_of
+from tinygrad_de.compiler.expressions import Value, extent, order_of, walk
 from tinygrad_de.ops import Shape
 
 _TRANSPOSE = 0.6
@@ -63,7 +63,9 @@ class Habits:
 def innermost(value: Value) -> int:
     """The axis along which the largest array that a value reads is contiguous."""
     views = [view for view in value.expression.views if view.buffer is not None and 1 in view.strides]
-    largest = max(views, key=lambda view: extent(value.shape, view.strides), default=None)
+    rows = [x.view for x in walk([value.expression]) if x.op == "load" and x.inputs] if len(views) > 1 else []
+    # A gather's view shows only one row of its table, and so looks smaller than its indices.
+    largest = max(views, key=lambda view: (view in rows, extent(value.shape, view.strides)), default=None)
     return len(value.shape) - 1 if largest is None else largest.strides.index(1)
 
 

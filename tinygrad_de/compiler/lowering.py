@@ -74,12 +74,17 @@ class Lowering(Workspace):
         return method(step, *step.inputs, **step.attributes)
 
     def _elementwise(self, step: Symbol) -> Value | Scattered:
-        shape, parts = step.shape, []
+        shape, rank = step.shape, len(step.shape)
         for x in step.inputs:
             if type(self.values[x]) is Scattered and (pieces := self._on_pieces(step)):
                 return pieces
-        for x in step.inputs:
-            parts.append((self.value(x) if x.shape == shape else self.repeated(x, shape).broadcast(shape)).expression)
+        if all(x.shape in (shape, ()) for x in step.inputs):
+            parts = [
+                (self.value(x) if x.shape else self.repeated(x, shape).broadcast(shape)).expression for x in step.inputs
+            ]
+        else:
+            sources = [[None] * (rank - len(x.shape)) + [*range(len(x.shape))] for x in step.inputs]
+            parts = self.combined(step.inputs, shape, sources)
         if step.op is CHAIN and parts[1].op == "cast" and parts[1].inputs[0].dtype.kind == "b":  # As after a ReLU.
             parts = [parts[1].inputs[0], parts[0], literal(0, step.dtype)]
             return Value(shape, Expression("where", step.dtype, parts, step))
@@ -248,11 +253,15 @@ class Lowering(Workspace):
 
 def _is_frame(inside: Symbol, padded: Symbol, background: Symbol) -> bool:
     """Whether a `where` puts one number around a box, as padding with a constant does."""
-    if not (inside.op is padded.op is movement.EMBED and inside.attributes == padded.attributes) or background.shape:
+    if not inside.op is padded.op is movement.EMBED or background.shape:
         return False
-    mask = inside.inputs[0]
+    mask, lead = inside.inputs[0], padded.shape[: max(len(padded.shape) - len(inside.shape), 0)]
+    whole = {"starts": (0,) * len(lead), "steps": (1,) * len(lead), "shape": lead}  # The mask repeats along these axes.
+    if any(whole[name] + inside.attributes[name] != padded.attributes[name] for name in whole):
+        return False
     truth = mask.inputs[0] if mask.op is movement.BROADCAST else mask
-    return mask.shape == padded.inputs[0].shape and truth.op is movement.LITERAL and bool(truth.attributes["value"])
+    is_full = truth.op is movement.LITERAL and bool(truth.attributes["value"])
+    return is_full and lead + mask.shape == padded.inputs[0].shape
 
 
 def _box(value: Value, starts: Shape, steps: Shape, origin: Symbol) -> Piece:

@@ -10,6 +10,8 @@ from tinygrad_de.ops.movement import BROADCAST, PICK, RESHAPE
 from tinygrad_de.programs.capture import dependents
 from tinygrad_de.programs.program import Program
 
+_SMALL = 4096
+
 
 def simplify(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
     """Inline calls, drop markers that only gradients need, and compute equal steps once.
@@ -45,10 +47,11 @@ def simplify(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
 
     outputs = inline(program, program.inputs)
     result = Program.between(program.inputs, outputs, filter(can_fail, originals))
-    # Work on scalar inputs alone, such as a step size, goes first, so that it does not cut large kernels in two.
-    early = {x for x in program.inputs if not x.shape}
+    # Small work on inputs alone, such as a step size, goes first, so that it does not cut large kernels in two.
+    early = {x for x in program.inputs if x.size <= _SMALL}
     for step in result.steps:
-        if not step.shape and step.op.family in ("elementwise", "source") and early.issuperset(step.inputs):
+        is_light = step.op.family in ("elementwise", "source") or step.op is RESHAPE
+        if is_light and early.issuperset(step.inputs) and step.size <= _SMALL:
             early.add(step)
     # A write to an input goes last, with all that follows from it: it is in place only if nothing can fail afterwards.
     inputs = set(program.inputs)

@@ -6,9 +6,10 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tinygrad_de.compiler.expressions import (
+    Expression,
     Value,
     View,
     cost_of,
@@ -19,7 +20,7 @@ from tinygrad_de.compiler.expressions import (
 )
 from tinygrad_de.compiler.factoring import UNCACHED
 from tinygrad_de.compiler.fusion import Timeline
-from tinygrad_de.compiler.layout import Habits
+from tinygrad_de.compiler.layout import Habits, innermost
 from tinygrad_de.compiler.plan import Plan
 from tinygrad_de.compiler.scattering import Scattered
 from tinygrad_de.compiler.writing import overwritable
@@ -34,7 +35,10 @@ HEAVIEST_EXPRESSION = 100
 LARGE = 1 << 15  # Elements. Smaller arrays stay in the nearest caches.
 _CHEAP = 8
 _MOST_READS = 5
+_FEW_USES, _MANY_USES = 4, 256
 _MASKS = frozenset({"cast", "equal", "not_equal", "less", "less_equal"})
+
+Sources: TypeAlias = Sequence[int | None]
 
 
 class Workspace(ABC):
@@ -101,6 +105,8 @@ class Workspace(ABC):
             return True
         if not step.shape:
             return len(users) > 1 or bool(users[0].shape)
+        if step.size * _MANY_USES <= users[0].size and users[0].op.family == "elementwise":
+            return True  # Stored later, it would keep its user from joining the kernels in between.
         large = step.size >= LARGE
         if large and len(expression.views) > _MOST_READS and _large_reads(value) > _MOST_READS:
             return True  # All of those would stay in memory until then.
@@ -181,6 +187,32 @@ class Workspace(ABC):
             if value.expression.weight == 1 and symbol.size > 64 and not _large_reads(value)
             else self.stored(symbol)
         )
+
+    def copy_along(self, symbol: Symbol, axes: Shape) -> Value:
+        """A copy with `axes` innermost."""
+        if (symbol, axes[-1]) not in self.repacked:
+            order = (*[axis for axis in range(len(symbol.shape)) if axis not in axes], *axes)
+            if symbol in self.padded:  # Pad again, straight into the new layout. The first copy may then be dead.
+                copy = self.padded[symbol].store(self.timeline, symbol.device, order)
+            else:
+                copy = self.timeline.store(self.value(symbol), symbol.device, order)
+            self.repacked[symbol, axes[-1]] = copy
+        return self.repacked[symbol, axes[-1]]
+
+    def combined(self, symbols: Sequence[Symbol], shape: Shape, sources: Sequence[Sources]) -> list[Expression]:
+        """The operands of elementwise work, whose axes in `shape` are `sources` as for `Value.arranged`.
+
+        A small one that lies across the largest, as a mask may, is copied first. It would be read lane by lane.
+        """
+        values = [self.repeated(x, shape).arranged(shape, axes) for x, axes in zip(symbols, sources)]
+        size, sizes = math.prod(shape), [x.size for x in symbols]
+        if size >= LARGE and symbols[0].device == "cpu":
+            inner = innermost(values[sizes.index(max(sizes))])
+            for place, (x, axes) in enumerate(zip(symbols, sources)):
+                crossing = any(abs(view.strides[inner]) > 1 for view in values[place].expression.views)
+                if crossing and sizes[place] * _FEW_USES <= size and sizes[place] < max(sizes):
+                    values[place] = self.copy_along(x, (axes[inner] or 0,)).arranged(shape, axes)
+        return [value.expression for value in values]
 
     def finish(self) -> tuple[Plan, list[View]]:
         """Put each output in a buffer of its own. Returns the plan, and the outputs that are not in place."""

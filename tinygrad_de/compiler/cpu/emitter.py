@@ -225,7 +225,7 @@ class _Emitter(Nest):
                         totals[place] = code.where(mask, x.added(totals[place], values), totals[place])
                     if not masks:
                         values = [x.padded(value, width, lanes) for value in values] if width < lanes else values
-                        totals[first + copy] = x.added(totals[first + copy], values)
+                        totals[first + copy % copies] = x.added(totals[first + copy % copies], values)
             return totals
 
         totals = self._nest(self.summed, corner, starts, accumulate)

@@ -25,6 +25,8 @@ _WORTH_CODE = 1 << 15
 _CACHED = 96 * 1024
 _LIGHT = 20
 _WIDEST = 6
+_TAPS = 8
+_WORTH_DIVIDING = 20_000  # Multiply-adds of registers.
 _SHORT_PRODUCT = 5  # Instructions: two loads, their product, its sum and a store.
 LARGEST_BUILT_IN = 4
 """General code knows such short axes. They are mostly a window's taps or an image's colours, which do not change."""
@@ -62,7 +64,11 @@ class Schedule(NamedTuple):
 
 
 def schedule(kernel: Kernel, target: Target, threads: int) -> Schedule:
-    return _divided(kernel, *on_one_thread(kernel, target), useful_threads(kernel, target, threads))
+    plan, cycles = on_one_thread(kernel, target)
+    if plan.vector in plan.order and _sliding_axis(kernel, kernel.factors(), plan.vector or 0) in plan.tile:
+        taps = kernel.sizes[-1]  # Written out, they share their loads. The terms keep their order.
+        plan = plan._replace(tile=plan.tile | {len(kernel.sizes) - 1: taps if taps < 2 * _TAPS else _TAPS})
+    return _divided(kernel, plan, cycles, useful_threads(kernel, target, threads))
 
 
 def general_schedule(kernel: Kernel, target: Target) -> Schedule:
@@ -266,6 +272,19 @@ def _general(kernel: Kernel, traits: _Traits, lanes: int) -> tuple[Schedule, flo
     return Schedule(vector, lanes, tile, tuple(order), tuple(summed), prefetching=prefetching), costs[vector]
 
 
+def _sliding_axis(kernel: Kernel, factors: Shape, vector: int) -> int | None:
+    """If both factors are vectors: a free axis along which the next position reads what the next term does."""
+    strides = [kernel.strides_of(kernel.instructions[x]) for x in factors]
+    if kernel.vector is None or kernel.colliding or not strides or not (strides[0][vector] and strides[1][vector]):
+        return None
+    free = [axis for axis in range(len(kernel.sizes) - kernel.reduced) if axis != vector]
+    for own, other in (strides, strides[::-1]) if len(free) < len(kernel.sizes) - kernel.reduced else ():
+        for axis in reversed(free):
+            if own[-1] and not other[axis] and own[axis] / own[-1] in (0.5, 1, 2):
+                return axis
+    return None
+
+
 def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, registers: int) -> tuple[Schedule, float]:
     sizes, rank = kernel.sizes, len(kernel.sizes) - kernel.reduced
     strides = [kernel.operands[kernel.instructions[x].operand][1] for x in factors]
@@ -279,6 +298,11 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
         tuple(dict.fromkeys(pair)) for pair in itertools.product(own[0] or shared or own[1], own[1] or shared or own[0])
     }
     largest = 4 if math.prod(counts) < 2000 else registers  # A small kernel is not worth a large tile's compile time.
+    sliding = _sliding_axis(kernel, factors, vector)
+    if sliding is not None:  # Half of the registers hold the window.
+        pairs, largest = {(sliding, vector)}, min(largest, registers // 2 - 1)
+    divisible = {axis: sizes[axis] // (lanes if axis == vector else 1) for axis in range(rank)}
+    divisible = {axis: count for axis, count in divisible.items() if count > 1 and axis not in kernel.colliding}
     itemsize, summed = kernel.instructions[factors[0]].dtype.itemsize, math.prod(sizes[rank:])
     widest = LARGEST_PANEL // (summed * lanes * itemsize) if summed else 0  # Registers whose panel would fit.
     tile: dict[int, int] = {}
@@ -288,6 +312,11 @@ def _contraction(kernel: Kernel, factors: Shape, vector: int, lanes: int, regist
         axes = [TileAxis(n, bool(left), bool(right), clashes(left) + clashes(right)) for n, left, right in steps]
         if vector in pair and 1 < widest < _WIDEST:
             axes[pair.index(vector)] = axes[pair.index(vector)]._replace(longest=widest)
+        if sliding is not None:
+            axes[0] = TileAxis(counts[sliding], False, False, 0)
+        elif divisible and set(divisible) <= set(pair) and math.prod(counts) >= _WORTH_DIVIDING:
+            place = pair.index(longest := max(divisible, key=divisible.__getitem__))  # Threads need two tiles.
+            axes[place] = axes[place]._replace(longest=min(axes[place].longest, divisible[longest] // 2))
         shape, each = best_tile(tuple(axes), tuple(bool(side[vector]) for side in strides), largest, registers)
         if each * math.prod(counts) < cycles:
             tile, cycles = dict(zip(pair, shape)), each * math.prod(counts)
