@@ -104,7 +104,7 @@ def reachable(objects: Iterable[Any], stop: Callable[[Any], bool]) -> Iterator[A
 
 @contextlib.contextmanager
 def without_collector() -> Iterator[None]:
-    """For a block that makes many objects which all stay alive. Searching them for cycles would be in vain."""
+    """For a block that makes many objects which live until its end. Searching them for cycles would be in vain."""
     enabled = gc.isenabled()
     gc.disable()
     try:

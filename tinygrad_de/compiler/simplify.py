@@ -46,6 +46,7 @@ def simplify(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
         return known[key]
 
     outputs = inline(program, program.inputs)
+    del inline  # It refers to itself, and would keep every step until the collector came.
     result = Program.between(program.inputs, outputs, filter(can_fail, originals))
     # Small work on inputs alone, such as a step size, goes first, so that it does not cut large kernels in two.
     early = {x for x in program.inputs if x.size <= _SMALL}

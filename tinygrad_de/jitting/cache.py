@@ -98,18 +98,17 @@ class Cache:
             )
             return self.function(*args, **kwargs)
         for _ in range(2):  # Another thread may change what the first trace has read.
-            result = self._trace_and_run(entries, args, kwargs)
+            with without_collector():
+                result = self._trace_and_run(entries, args, kwargs)
             if type(result) is not Miss:
                 return result
         warnings.warn(f"td.jit: {result} changed during the trace, so this call runs eagerly", RuntimeWarning, 4)
         return self.function(*args, **kwargs)
 
     def _trace_and_run(self, entries: list[Specialisation], args: Any, kwargs: Any) -> Any:
-        with without_collector():
-            writer = self.write(args, kwargs)
+        writer = self.write(args, kwargs)
         try:
-            with without_collector():
-                entry = writer.build(entries, lambda function: entry_point(Cache(function)))
+            entry = writer.build(entries, lambda function: entry_point(Cache(function)))
             self.traces += 1
             if not writer.recording.once:
                 entries.append(entry)

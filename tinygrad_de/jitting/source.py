@@ -13,9 +13,9 @@ class Miss(str):
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(text: str) -> CodeType:
+def _compiled(text: str, subjects: tuple[str, ...]) -> tuple[CodeType, list[Miss]]:
     """Other shapes give the same text, with other constants."""
-    return compile(text, "<tinygrad_de.jit>", "exec")
+    return compile(text, "<tinygrad_de.jit>", "exec"), list(map(Miss, subjects))
 
 
 class Source:
@@ -76,8 +76,8 @@ class Source:
         self.add("except Exception as error: return misses[error.__traceback__.tb_lineno]")
 
     def build(self) -> Callable[..., Any]:
-        self._namespace["misses"] = [Miss(subject) for subject in self._subjects]
-        exec(_compiled("\n".join(self._lines)), self._namespace)
+        code, self._namespace["misses"] = _compiled("\n".join(self._lines), tuple(self._subjects))
+        exec(code, self._namespace)
         run: Callable[..., Any] = self._namespace.pop("run")  # Left there, it would be a reference cycle.
         run.__code__ = run.__code__.replace()  # The interpreter tunes code to one set of globals.
         return run
