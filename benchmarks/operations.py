@@ -4,6 +4,7 @@ The rows are those of `calls`, and those of the tests' op table that PyTorch spe
 inputs are repeated along their first axis to make them large, which gives long arrays with very short rows.
 """
 
+import contextlib
 import functools
 import time
 import timeit
@@ -81,13 +82,14 @@ def _seconds(step):
 
 
 def _timings(steps, names):
+    """`jit` comes last, since it puts the tensors that it captures in C order."""
+    timings = {name: {"seconds": _seconds(step)} for name, step in steps.items() if name in names}
     if JIT in names:
         steps[JIT] = td.jit(steps[EAGER])
-        try:
+        with contextlib.suppress(td.TraceError):  # The result's shape depends on the data.
             steps[JIT]()
-        except td.TraceError:  # The result's shape depends on the data.
-            del steps[JIT]
-    return {name: {"seconds": _seconds(step)} for name, step in steps.items() if name in names}
+            timings[JIT] = {"seconds": _seconds(steps[JIT])}
+    return timings
 
 
 def _enlarged(arrays):

@@ -132,3 +132,52 @@ def test_a_product_that_broadcasts_keeps_its_bits_once_it_is_compiled():
         first, *later = [derivatives() for _ in range(PATIENCE + 2)]
         assert later[-1] == first
         assert not np.isnan(np.frombuffer(first[0], "float32")).any()
+
+
+@pytest.mark.parametrize("bad", [-51, 50, 2**62, -(2**63)])
+def test_one_bad_index_among_many_is_named(bad, run):
+    index = np.random.default_rng(0).integers(50, size=40_003)
+    take = run(td.take)
+    np.testing.assert_array_equal(take(td.arange(50), td.Tensor(index)).numpy(), index)
+    index[31_234] = bad
+    with pytest.raises(IndexError, match=f"index {bad} is out of range: use a value from -50 to 49"):
+        take(td.arange(50), td.Tensor(index))
+
+
+def test_very_many_terms_on_one_row_do_not_drift():
+    x, ids = np.full(300_000, 0.1, "float32"), np.arange(300_000) // 299_000
+    np.testing.assert_allclose(td.segment_sum(x, ids, 70_000).numpy()[:2], [29_900, 100], rtol=1e-7)
+
+
+def test_tied_extremes_of_a_large_array_share_the_gradient():
+    data = normal((30, 100, 101)).round()
+    x = td.Tensor(data, requires_grad=True)
+    x.swapaxes(1, 2).max(2).sum().backward()
+    winners = data == data.max(1, keepdims=True)
+    np.testing.assert_allclose(x.grad.numpy(), winners / winners.sum(1, keepdims=True), rtol=1e-6)
+
+
+def test_a_nan_in_a_small_product_stays_out_of_a_large_gradient():
+    table = td.Tensor(np.full((3000, 10), -1.0), requires_grad=True)
+    rows = table[[5, 7]]
+    td.where(rows > 0, td.sqrt(rows), rows).sum().backward()
+    assert table.grad.sum().item() == 20
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (150, 41), (45, 70)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_decompositions_of_one_large_matrix_have_numpys_signs(shape, dtype):
+    a, tolerance = normal(shape, dtype), 1e-5 if dtype == "float32" else 1e-11
+    for array in (a, np.asfortranarray(a), a[::-1]):
+        pairs = [(td.linalg.qr(array, "r"), np.linalg.qr(array, "r"))]
+        for mode in ("reduced", "complete"):
+            pairs += zip(td.linalg.qr(array, mode), np.linalg.qr(array, mode), strict=True)
+        pairs += zip(td.linalg.svd(array, False), np.linalg.svd(array, False), strict=True)
+        for ours, theirs in pairs:
+            np.testing.assert_allclose(ours.numpy(), theirs, atol=tolerance, rtol=tolerance, strict=True)
+
+
+def test_many_labels_become_rows():
+    labels = np.random.default_rng(0).integers(300, size=(20, 30))
+    for _ in range(PATIENCE + 2):
+        np.testing.assert_array_equal(td.nn.functional.one_hot(labels, 300).numpy(), np.eye(300, dtype=int)[labels])

@@ -58,6 +58,10 @@ MOVES = {
     "rows": lambda a, b: a.reshape(-1, 59)[np.arange(5000) * 7 % 2257] * b[0, 0],
     "joined": lambda a, b: td.concatenate([td.stack([a, b], axis=-1)[..., 0], b[:, :, :3]], axis=2),
     "integers": lambda a, b: ((a * 9).astype("int64") // (b[0, 0] * 9).astype("int64") & 6) * a + b,
+    "many parts": lambda a, b: (
+        td.concatenate([a[:9, :, k : k + 3] for k in range(40)] + [b[:9]] * 3, axis=2) / b[0, 0, 0]
+    ),
+    "a product of a transposed stack": lambda a, b: (a * b).swapaxes(1, 2) @ b[0, :, :9] - b[1, 0, :9],
     "tiny products": lambda a, b: a.reshape(-1)[:133_155].reshape(-1, 3, 3) @ b.reshape(-1)[:44_385].reshape(-1, 3, 1),
     "sums": lambda a, b: td.segment_sum((a * b).reshape(-1, 59), np.arange(2257) % 100, 101),
     "maxima": lambda a, b: td.segment_max(td.rint(a * b).reshape(-1, 59) + (a * b)[0, 0], np.arange(2257) % 100, 100),

@@ -10,7 +10,7 @@ from tinygrad_de.compiler.cpu import machine_code, matrices
 from tinygrad_de.engine.tensor import wrap
 from tinygrad_de.machine import threads
 from tinygrad_de.ops import blas
-from tinygrad_de.ops.contraction import by_numpy
+from tinygrad_de.ops.large import product_by_numpy
 
 LAYOUTS = [lambda x: x, lambda x: x.mT.copy().mT, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[..., ::-1, :]]
 SIZES = [((301, 257), (257, 190)), ((17, 5000), (5000, 40)), ((2, 700), (700, 2001)), ((6, 90, 70), (6, 70, 130))]
@@ -44,7 +44,7 @@ def test_any_sizes_and_layouts_give_the_product_with_or_without_a_bias(seed):
             for shape in ((rows, terms), (terms, columns))
         )
         bias = random.integers(9, size=columns).astype(dtype) if random.integers(2) else None
-        np.testing.assert_array_equal(matrices.product(a, b, bias), by_numpy(a, b, bias), strict=True)
+        np.testing.assert_array_equal(matrices.product(a, b, bias), product_by_numpy(a, b, bias), strict=True)
 
 
 def test_new_sizes_need_no_new_code(monkeypatch):

@@ -15,8 +15,8 @@ from tinygrad_de.engine.dtypes import FLOAT32, INT64, as_dtype
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.native import native
-from tinygrad_de.native.primitives import ONE_PASS
 from tinygrad_de.ops import DType
+from tinygrad_de.ops.large import ONE_PASS
 from tinygrad_de.ops.movement import IOTA
 
 __all__ = [

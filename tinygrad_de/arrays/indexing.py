@@ -21,7 +21,7 @@ from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import call_in_scope, composite, current_mode, user_site
 from tinygrad_de.engine.shortcuts import is_small_on_cpu, moved
-from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read
+from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, wrap
 from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.native.primitives import gather, scatter
 from tinygrad_de.ops import Shape
@@ -50,10 +50,14 @@ def checked_index(index: TensorLike, size: int, what: str, *, negative: bool = T
         raise TypeError(f"{what} must be an integer, got dtype {index.dtype}. Convert with .astype('int64')")
     if index._value.dtype.kind == "u" and index.dtype.itemsize == 8:
         index = minimum(index, 2**63 - 1)  # Or a huge index would turn into a valid negative one.
-    index = apply(CHECK_RANGE, astype(index, INT64), low=-size if negative else 0, high=size, what=what)
+    index = astype(index, INT64)
+    is_large = type(index._value) is np.ndarray and index.size >= LARGE and current_mode().plain
+    if is_large and index._value.view(np.uint64).max() < size:  # As an unsigned number, a negative one is huge.
+        return wrap(index._value)
+    index = apply(CHECK_RANGE, index, low=-size if negative else 0, high=size, what=what)
     if not (negative and size):
         return index
-    if index.size >= LARGE and current_mode().plain:  # NumPy takes 2 ns to divide each.
+    if is_large:  # NumPy takes 2 ns to divide each.
         return where(index < 0, index + size, index)
     return apply(REMAINDER, index, scalar(size, INT64, index.device))
 

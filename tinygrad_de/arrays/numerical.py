@@ -14,8 +14,8 @@ from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import MANY_PASSES, native
-from tinygrad_de.native.primitives import ONE_PASS
 from tinygrad_de.ops.indexing import GATHER
+from tinygrad_de.ops.large import ONE_PASS
 from tinygrad_de.ops.special import horner
 
 __all__ = ["convolve", "copysign", "interp", "sinc", "trapezoid"]

@@ -17,10 +17,11 @@ from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.shortcuts import contracted
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native.primitives import ONE_PASS, apply_planned, apply_to_any
+from tinygrad_de.native.primitives import apply_planned, apply_to_any
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.contraction import CONTRACT, Labels
 from tinygrad_de.ops.elementwise import MULTIPLY
+from tinygrad_de.ops.large import ONE_PASS
 from tinygrad_de.ops.reduction import SUM
 
 __all__ = ["dot", "einsum", "inner", "matmul", "outer", "tensordot"]

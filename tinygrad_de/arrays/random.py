@@ -30,9 +30,9 @@ from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.shared import RANDOM_STATE, SHARED_STATE, entropy
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, read, wrap, write
 from tinygrad_de.native import MANY_PASSES, native
-from tinygrad_de.native.primitives import ONE_PASS
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.indexing import CHECK_RANGE
+from tinygrad_de.ops.large import ONE_PASS
 
 __all__ = [
     "bernoulli",

@@ -19,6 +19,7 @@ from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.native import MANY_PASSES, native
 from tinygrad_de.native.primitives import apply_planned
 from tinygrad_de.ops import Primitive, Shape
+from tinygrad_de.ops.large import ONE_PASS
 from tinygrad_de.ops.movement import EMBED, SLICE
 from tinygrad_de.ops.reduction import CUMSUM, MAX, MIN, SUM, has_short_lines, reduced_shape
 
@@ -124,7 +125,9 @@ def _extremum(op: Primitive, x: TensorLike, axis: Axes, keepdims: bool, operatio
     axes = _axes(x, axis, operation)
     if not x._value.size and not _count(x, axes):
         raise ValueError(f"{operation}: shape {x.shape} has no elements along axes {axes}. Test for that case first")
-    if x._value.size >= MANY_PASSES and x.shape[-1] <= _SHORT_ROW:  # NumPy takes 40 ns to start on each row.
+    # NumPy takes 40 ns to start on each row, and five passes for the gradient.
+    size = x._value.size
+    if size >= MANY_PASSES and (x.shape[-1] <= _SHORT_ROW or (size >= 2 * ONE_PASS and x.requires_grad)):
         return apply_planned(op, x, axes=axes, keepdims=keepdims)
     return apply(op, x, axes=axes, keepdims=keepdims)
 

@@ -21,14 +21,15 @@ from tinygrad_de.compiler.plan import HostCall, Kernel, Plan
 from tinygrad_de.compiler.scattering import Piece, Scattered, scaled
 from tinygrad_de.compiler.workspace import HEAVIEST_EXPRESSION, LARGE, Workspace
 from tinygrad_de.compiler.writing import lower_write
-from tinygrad_de.engine.dtypes import INT64
+from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import Shape, Spec, movement
-from tinygrad_de.ops.elementwise import ADD, CHAIN, WHERE
+from tinygrad_de.ops.elementwise import ADD, CHAIN, REMAINDER, WHERE
 from tinygrad_de.programs.program import Program
 
 _ATTEMPTS = 2
 _MOST_PIECES = 6
+_MANY_INDICES = 8192
 _MOST_STEPS_TO_RETRY = 1500
 
 
@@ -88,6 +89,10 @@ class Lowering(Workspace):
         if step.op is CHAIN and parts[1].op == "cast" and parts[1].inputs[0].dtype.kind == "b":  # As after a ReLU.
             parts = [parts[1].inputs[0], parts[0], literal(0, step.dtype)]
             return Value(shape, Expression("where", step.dtype, parts, step))
+        if step.op is REMAINDER and _wraps_an_index(*step.inputs):
+            negative = Expression("less", BOOL, [parts[0], literal(0, INT64)], step)
+            parts = [negative, Expression("add", INT64, parts, step), parts[0]]
+            return Value(shape, Expression("where", INT64, parts, step))
         return Value(shape, Expression(step.op.name, step.dtype, parts, step))
 
     def _on_pieces(self, step: Symbol) -> Value | Scattered | None:
@@ -216,9 +221,12 @@ class Lowering(Workspace):
 
     def _check(self, step: Symbol, index: Symbol, low: int, high: int, what: str) -> Value:
         value = self.stored(index)
-        culprit = View(Buffer(INT64, 1, step.device), 0, (0,) * len(step.shape))
-        draft = Draft(step.shape, [Store(culprit, value.expression)], step.device, check=(low, high), origins=[step])
-        self.timeline.add(draft)
+        suspects = [value]
+        if step.device == "cpu" and step.size >= _MANY_INDICES:  # A check takes them one by one, on one thread.
+            suspects = [reductions.reduce(self.timeline, op, value, 0, (), step) for op in ("min", "max")]
+        for x in suspects:
+            culprit = Store(View(Buffer(INT64, 1, step.device), 0, (0,) * len(x.shape)), x.expression)
+            self.timeline.add(Draft(x.shape, [culprit], step.device, check=(low, high), origins=[step]))
         return value
 
     def _reduction(self, step: Symbol, x: Symbol, axes: Shape, keepdims: bool) -> Value | None:
@@ -249,6 +257,13 @@ class Lowering(Workspace):
     _loop = lower_loop
 
     _mix = lower_mix
+
+
+def _wraps_an_index(index: Symbol, size: Symbol) -> bool:
+    """Whether a remainder only makes negative indices count from the end, which takes no division."""
+    if index.op.family != "check" or size.op is not movement.LITERAL:
+        return False
+    return bool(-index.attributes["low"] == index.attributes["high"] == size.attributes["value"])
 
 
 def _is_frame(inside: Symbol, padded: Symbol, background: Symbol) -> bool:

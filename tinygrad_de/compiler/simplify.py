@@ -1,6 +1,6 @@
 """Tidying a program before lowering. Nothing here changes a result, not even for NaN or infinity."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tinygrad_de.engine.graph import next_order
@@ -21,21 +21,6 @@ def simplify(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
     known: dict[Hashable, Symbol] = {}
     originals: dict[Symbol, Symbol] = {}
 
-    def inline(part: Program, inputs: Sequence[Symbol]) -> list[Symbol]:
-        new: dict[Symbol, Any] = dict(zip(part.inputs, inputs))
-        for step in part.steps:
-            arguments = [new[x] for x in step.inputs]
-            if step.op.family in ("call", "attach"):
-                results = inline(step.attributes["program"], arguments) if step.op.family == "call" else arguments
-                new[step] = results if step.parts else results[0]
-            elif step.op is PICK and isinstance(arguments[0], list):
-                new[step] = arguments[0][step.attributes["index"]]
-            elif step.op is IDENTITY or (step.op in (RESHAPE, BROADCAST) and step.shape == arguments[0].shape):
-                new[step] = arguments[0]
-            else:
-                new[step] = share(step, arguments)
-        return [new[x] for x in part.outputs]
-
     def share(step: Symbol, arguments: list[Symbol]) -> Symbol:
         # A host step may have effects, such as talking to other processes, so two of them stay two.
         key = object() if step.op.family == "host" else (step.op, *arguments, *step.attributes.items())
@@ -45,8 +30,7 @@ def simplify(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
             originals[made] = step
         return known[key]
 
-    outputs = inline(program, program.inputs)
-    del inline  # It refers to itself, and would keep every step until the collector came.
+    outputs = _inline(program, program.inputs, share)
     result = Program.between(program.inputs, outputs, filter(can_fail, originals))
     # Small work on inputs alone, such as a step size, goes first, so that it does not cut large kernels in two.
     early = {x for x in program.inputs if x.size <= _SMALL}
@@ -59,6 +43,22 @@ def simplify(program: Program) -> tuple[Program, dict[Symbol, Symbol]]:
     late = dependents(result, [x for x in result.steps if x.op.overwrite is not None and x.inputs[0] in inputs])
     result.steps.sort(key=lambda step: (step in late, step not in early))
     return result, originals
+
+
+def _inline(part: Program, inputs: Sequence[Symbol], share: Callable[[Symbol, list[Symbol]], Symbol]) -> list[Symbol]:
+    new: dict[Symbol, Any] = dict(zip(part.inputs, inputs))
+    for step in part.steps:
+        arguments = [new[x] for x in step.inputs]
+        if step.op.family in ("call", "attach"):
+            results = _inline(step.attributes["program"], arguments, share) if step.op.family == "call" else arguments
+            new[step] = results if step.parts else results[0]
+        elif step.op is PICK and isinstance(arguments[0], list):
+            new[step] = arguments[0][step.attributes["index"]]
+        elif step.op is IDENTITY or (step.op in (RESHAPE, BROADCAST) and step.shape == arguments[0].shape):
+            new[step] = arguments[0]
+        else:
+            new[step] = share(step, arguments)
+    return [new[x] for x in part.outputs]
 
 
 def copy_of(step: Symbol) -> Symbol:

@@ -27,7 +27,7 @@ class Node:
         order: Grows with time, so sorting by it is a topological sort.
         tracked: Whether gradients flow into this node.
         hooks: Functions that the sweep passes this node's gradient through.
-        shortcut: If native code made the output: what gives the inputs' `gradients` as bare arrays, and can `add` them.
+        shortcut: If native code made the output: what gives the inputs' `gradients` as bare arrays.
         site: The user's line. Finding it takes time, so it is set only while tracing or observing.
     """
 

@@ -20,9 +20,10 @@ from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.sweep import Namespace, Pending, input_gradients, needed_inputs, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.ops import Primitive, Spec
-from tinygrad_de.ops.contraction import CONTRACT, LARGE_PRODUCT, ONE_THREAD, Labels
+from tinygrad_de.ops.contraction import CONTRACT, ONE_THREAD, Labels
 from tinygrad_de.ops.elementwise import ADD, IDENTITY, INTEGER_ONLY
 from tinygrad_de.ops.indexing import GATHER, PUT
+from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
 from tinygrad_de.ops.movement import (
     BROADCAST,
     EMBED,
@@ -40,6 +41,7 @@ from tinygrad_de.ops.reduction import LONG, SUM
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _NUMBERS, _FLOATS = (float, int), (FLOAT32, FLOAT64)
 _LARGEST_NUMBER = 1e38  # Beyond this, making a float32 of a number could warn of overflow.
+_FEW_PRODUCTS = 16
 _new = object.__new__
 
 
@@ -128,7 +130,7 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor, labels: Labels) -> Tensor:
     spec, right = Spec((*rows.shape[:-1], row.size), row.dtype), matrix if labels[1][0] == labels[0][-1] else matrix.T
     product = recorded(CONTRACT, (x._node, weight._node), (rows, matrix), spec, {"labels": labels}, mode)
     result = recorded(ADD, (product._node, bias._node), (spec, row), spec, _NO_ATTRIBUTES, mode)
-    output = quiet_context().run(LARGE_PRODUCT.multiply, rows.reshape(-1, len(right)), right, row)
+    output = quiet_context().run(ON_LARGE.product, rows.reshape(-1, len(right)), right, row)
     result._value = output.reshape(spec.shape)
     return result
 
@@ -159,7 +161,8 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
     """`sweep` on bare arrays, in a quiet context. It gives None if it meets a hook, another device or a NaN."""
     pending = Pending()
     totals, queue = pending.totals, pending.queue
-    found, passed, chained = {}, [], False
+    found, passed = {}, []
+    products: list[ndarray] | None = []  # What rules that use `chain` have given, while that is little.
     owned: set[Node] = set()  # Their totals have gone nowhere else.
     for seed in seeds:
         pending.add(*seed)
@@ -183,7 +186,6 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
                 return None
             _pass_on_tensors(node, pending, owned, needed_inputs(node, wanted))
             continue
-        chained = chained or op not in _LINEAR
         grad, values, attributes, position = totals.pop(node), node.values, node.attributes, -1
         for parent in node.parents:
             position += 1
@@ -207,8 +209,10 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
                 piece = rule(_ON_ARRAYS, grad, node.output, values[0])
             if piece.shape != values[position].shape:
                 piece = unbroadcast(_ON_ARRAYS, piece, values[position].shape)
+            if products is not None and op not in _LINEAR:
+                products = [*products, piece] if len(products) < _FEW_PRODUCTS and piece.size < LARGE else None
             if total is not None:
-                totals[parent] = total + piece
+                totals[parent] = total + piece if piece.size < ONE_PASS else ON_LARGE.add(total, piece)
                 continue
             totals[parent] = piece
             if parent.op is not LEAF:
@@ -216,10 +220,10 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
             if op is SLICE and piece.size != grad.size:  # That of a whole slice is a view of `grad`.
                 owned.add(parent)
     found.update(totals)  # Only those of leaves are left.
-    for node, grad in found.items():
-        if node.hooks or (chained and has_nan(grad)):
+    for node in found:
+        if node.hooks:
             return None
-    return found, passed
+    return None if any(map(has_nan, found.values() if products is None else products)) else (found, passed)
 
 
 def _pass_on_natively(node: Node, pending: Pending, needed: list[bool]) -> None:
@@ -228,7 +232,7 @@ def _pass_on_natively(node: Node, pending: Pending, needed: list[bool]) -> None:
         if parent is None or piece is None:
             continue
         if parent in totals:
-            totals[parent] = node.shortcut.add(totals[parent], piece)
+            totals[parent] = totals[parent] + piece if piece.size < ONE_PASS else ON_LARGE.add(totals[parent], piece)
         else:
             pending.add(parent, piece)
 

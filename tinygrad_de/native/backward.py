@@ -13,7 +13,7 @@ from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import Symbol
-from tinygrad_de.native.forms import Strided, add
+from tinygrad_de.native.forms import Strided
 from tinygrad_de.ops.elementwise import IDENTITY
 from tinygrad_de.ops.movement import PICK
 from tinygrad_de.ops.reduction import SUM
@@ -127,7 +127,6 @@ class Shortcut:
     """The `shortcut` of one call's node."""
 
     __slots__ = ("backward", "saved")
-    add = staticmethod(add)
 
     def __init__(self, backward: Backward, saved: list[ndarray]) -> None:
         self.backward, self.saved = backward, saved

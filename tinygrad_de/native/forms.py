@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,13 +13,12 @@ from tinygrad_de.engine.modes import using
 from tinygrad_de.engine.tracing import Constant, TraceError
 from tinygrad_de.machine.target import refusal
 from tinygrad_de.native.layouts import dense_layout
-from tinygrad_de.ops import DType, Primitive, Shape
+from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.elementwise import IDENTITY
+from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
 from tinygrad_de.ops.movement import BROADCAST
 from tinygrad_de.programs.capture import Blank, Captured, trace_call
 from tinygrad_de.programs.program import Program
-
-_WORTH_A_CALL = 1 << 17
 
 
 def trace_pure(name: str, function: Callable[..., Any], blanks: Sequence[Blank]) -> Captured | None:
@@ -77,33 +74,7 @@ class Pointwise(Strided):
         if not any(seed.strides):  # That of a sum or a mean.
             return np.array(seed.flat[0]), False
         if seed.strides != output.strides and dense_layout(seed) != dense_layout(output):
-            seed = _laid_like(seed, output)
+            arranged = seed.transpose(np.argsort(output.strides, kind="stable")[::-1])
+            seed = arranged.ravel() if seed.size < ONE_PASS // 4 else ON_LARGE.reshape(arranged, (seed.size,))
+            seed = np.ascontiguousarray(seed)
         return seed, True
-
-
-def add(a: ndarray, b: ndarray) -> ndarray:
-    """a + b, for two gradients of one tensor."""
-    if a.size < _WORTH_A_CALL or a.dtype != b.dtype or not (dense_layout(a) and a.strides == b.strides):
-        return a + b  # type: ignore[no-any-return]
-    return _adder(a.dtype)(a, b)[0]
-
-
-def _laid_like(x: ndarray, model: ndarray) -> ndarray:
-    """The elements of `x` in the order in which those of `model` lie."""
-    arranged = x.transpose(np.argsort(model.strides, kind="stable")[::-1])
-    if x.size < _WORTH_A_CALL:
-        return arranged.copy()
-    return _copier(arranged.shape, x.dtype, arranged.strides)(arranged)[0]
-
-
-@functools.lru_cache(maxsize=64)
-def _copier(shape: Shape, dtype: DType, strides: Shape) -> Run:
-    """Into C order. Nothing reads the two examples, which stand only for their layouts."""
-    program = trace_call("copy", lambda x: x, [Blank(shape, dtype, "cpu")]).program
-    example = np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, strides)
-    return Strided.compile(program, [example], [np.empty(shape, dtype)])
-
-
-@functools.cache
-def _adder(dtype: DType) -> Run:
-    return compile_pointwise(trace_call("add", operator.add, [Blank((STRETCH,), dtype, "cpu")] * 2).program)

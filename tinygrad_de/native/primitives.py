@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,15 +20,13 @@ from tinygrad_de.native.choice import native
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import DType, Primitive, Shape
 from tinygrad_de.ops import elementwise as ops
-from tinygrad_de.ops.contraction import LARGE_PRODUCT
-from tinygrad_de.ops.indexing import GATHER, SCATTER, piles_up
+from tinygrad_de.ops.indexing import GATHER, MANY_TERMS, SCATTER, piles_up
+from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
 from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
 
-ONE_PASS = 1 << 17
-"""From this many elements on, a second core repays the call of native code for one cheap pass."""
 _FEWEST = ONE_PASS // 8
 _MANY_ROWS = 1 << 16  # In elements. NumPy would take as long to scatter them as it takes to plan.
-_MOST_PARTS = 8  # Each is a kernel to compile.
+_MOST_PARTS, _MOST_SHAPES = 64, 8  # Each shape is a kernel to compile.
 
 # IEEE arithmetic defines these to the last bit.
 _EXACT = frozenset({ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.WHERE})
@@ -40,14 +37,17 @@ _SLOWER_THAN_PLANNING = frozenset({ops.REMAINDER, ops.FLOOR_DIVIDE, ops.POWER, o
 _pointwise, _recurring, apply_planned = native(pointwise=True)(apply), native(exact=True)(apply), native()(apply)
 
 
-def _multiply(*arrays: ndarray) -> ndarray:
+def _first_product(*arrays: ndarray) -> ndarray:
+    """The compiler is imported only now."""
     from tinygrad_de.compiler.cpu.matrices import product
 
-    LARGE_PRODUCT.multiply = product
+    ON_LARGE.product = product
     return product(*arrays)
 
 
-LARGE_PRODUCT.multiply = _multiply  # The compiler is imported by the first large product.
+ON_LARGE.product = _first_product
+ON_LARGE.add = lambda a, b: apply_pointwise(ops.ADD, wrap(a), wrap(b))._value if a.dtype is b.dtype else a + b
+ON_LARGE.reshape = lambda x, shape: reshaped(wrap(x), shape)._value
 
 
 def native_size(op: Primitive) -> int:
@@ -65,6 +65,9 @@ def apply_pointwise(op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor
         return _pointwise(op, *inputs, **attributes)
     if op in _EXACT or (op is not ops.CAST and inputs[0].dtype.kind != "f"):
         return _by(_recurring, op, *inputs)
+    if len(inputs) == 1 and op.name in ops.TRANSCENDENTAL and type(inputs[0]._value) is ndarray:
+        # NumPy takes several times as long for the function as for closing the gaps.
+        return _pointwise(op, wrap(inputs[0]._value.copy(order="K"), inputs[0]._node))
     if op in _SLOWER_THAN_PLANNING and _weight([x._value for x in inputs]) >= ONE_PASS:
         return apply_planned(op, *inputs)
     return apply(op, *inputs, **attributes)
@@ -98,7 +101,8 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
     """`apply(CONCATENATE, ...)`."""
-    if current_mode().plain and len(parts) <= _MOST_PARTS and sum([x._value.size for x in parts]) >= ONE_PASS:
+    is_large = current_mode().plain and len(parts) <= _MOST_PARTS and sum([x._value.size for x in parts]) >= ONE_PASS
+    if is_large and len({x._value.shape for x in parts}) <= _MOST_SHAPES:
         return _by(_recurring, CONCATENATE, *parts, axis=axis)
     return apply(CONCATENATE, *parts, axis=axis)
 
@@ -115,7 +119,9 @@ def scatter(values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
     """`apply(SCATTER, ...)`."""
     rows, table = values._value, size * math.prod(values.shape[index.ndim :])
     is_large = max(rows.size, table) >= _MANY_ROWS and rows.size * 8 >= table and current_mode().plain
-    if is_large and type(rows) is ndarray is type(index._value) and not piles_up(np, rows, index._value, combine):
+    is_large = is_large and type(rows) is ndarray is type(index._value)
+    # Compiled code adds the most terms in float64 by itself.
+    if is_large and (index._value.size > MANY_TERMS or not piles_up(np, rows, index._value, combine)):
         return _by(apply_planned, SCATTER, values, index, size=size, combine=combine)
     return apply(SCATTER, values, index, size=size, combine=combine)
 
@@ -131,32 +137,35 @@ def _by(natively: Callable[..., Tensor], op: Primitive, *inputs: Tensor, **attri
 
 
 def _chain(grad: Tensor, slope: Tensor) -> Tensor:
-    """As the primitive's own kernel goes about it, so that zeros get the same signs."""
-    product = apply_pointwise(ops.MULTIPLY, grad, slope)
-    return apply(ops.CHAIN, grad, slope) if has_nan(product._value) else product
+    """With the signs of zeros that a plain product gives, whether NumPy or native code runs it."""
+    product = apply(ops.MULTIPLY, *promote(grad, slope))
+    if current_mode().plain and not has_nan(product._value):
+        return product
+    return apply(ops.WHERE, product != product, ON_TENSORS.chain(grad, slope), product)
 
 
-_NATIVE_RULES: dict[Primitive, Callable[..., Tensor]] = {
-    ops.CHAIN: _chain,
-    GATHER: gather,
-    SCATTER: scatter,
-    ops.WHERE: lambda condition, a, b: apply_pointwise(ops.WHERE, condition, *promote(a, b)),
-}
-_BY_NATIVE_RULES = frozenset({GATHER, SCATTER, ops.WHERE, ops.MULTIPLY, ops.DIVIDE})
-_NATIVELY = Namespace(lambda op: _NATIVE_RULES.get(op) or getattr(ON_TENSORS, op.name))
+_IN_RULES: dict[Primitive, Callable[..., Tensor]] = {ops.CHAIN: _chain, GATHER: gather, SCATTER: scatter}
+_BY_NATIVE_RULES = frozenset({GATHER, SCATTER, ops.WHERE, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE})
+_NATIVELY = Namespace(lambda op: _IN_RULES.get(op) or getattr(ON_TENSORS, op.name))
+
+
+def _by_rule(op: Primitive, position: int, *tensors: Tensor, **attributes: Any) -> Tensor:
+    return op.rules[position](_NATIVELY, *tensors, **attributes)  # type: ignore[misc, no-any-return]
+
+
+_by_exact_rule = native(exact=True)(_by_rule)
 
 
 class _Rules:
-    """The `shortcut` of a node whose rules use the primitives above."""
-
-    add = operator.add
+    """The `shortcut` of a node whose rules are worth native code. An elementwise rule becomes one kernel."""
 
     @staticmethod
     def gradients(node: Node, grad: ndarray, needed: Sequence[bool]) -> list[ndarray | None]:
-        tensors = list(map(wrap, (grad, node.output, *node.values)))
+        op, tensors = node.op, list(map(wrap, (grad, node.output, *node.values)))
         pieces: list[ndarray | None] = [None] * len(needed)
-        for position, (rule, x) in enumerate(zip(node.op.rules, node.values)):
+        for position, (rule, x) in enumerate(zip(op.rules, node.values)):
             if rule is not None and needed[position]:
-                piece = rule(_NATIVELY, *tensors, **node.attributes)
+                is_exact = op in _EXACT and rule is not ops.unchanged
+                piece = (_by_exact_rule if is_exact else _by_rule)(op, position, *tensors, **node.attributes)
                 pieces[position] = unbroadcast(ON_TENSORS, piece, x.shape)._value
         return pieces

@@ -1,4 +1,4 @@
-"""The triangular solver and the LU factors of NumPy's OpenBLAS, which NumPy itself does not offer.
+"""The triangular solver, the LU factors and the recursive QR of NumPy's OpenBLAS, which NumPy itself does not offer.
 
 SciPy offers them, but brings a second BLAS with threads of its own.
 """
@@ -13,6 +13,7 @@ import numpy as np
 
 _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
 _COLUMN_MAJOR, _UPPER, _LOWER, _NOT_UNIT, _LEFT = 102, 121, 122, 131, 141  # cblas.h
+_REFLECTIONS_AT_ONCE = 32
 
 
 def routine(name: str) -> Any:
@@ -30,6 +31,8 @@ def _routines() -> dict[str, Any]:
     signatures: dict[str, tuple[Any, ...]] = {
         "LAPACKE_dgetrf_work": (flag, size, size, *strided, address),
         "LAPACKE_dgetrs_work": (flag, letter, size, size, *strided, address, *strided),
+        "LAPACKE_dgeqrt_work": (flag, size, size, size, *strided, *strided, address),
+        "LAPACKE_dgemqrt_work": (flag, letter, letter, size, size, size, size, *strided * 3, address),
     }
     for kind, number in (("s", ctypes.c_float), ("d", ctypes.c_double)):
         signatures[f"cblas_{kind}trsv"] = (*[flag] * 4, size, *strided, *strided)
@@ -76,3 +79,19 @@ def solve_factored(factors: np.ndarray, b: np.ndarray, transposed: bool) -> np.n
     arrays = factors.ctypes.data, size, pivots.ctypes.data, x.ctypes.data, size
     _routines()["LAPACKE_dgetrs_work"](_COLUMN_MAJOR, b"T" if transposed else b"N", size, columns, *arrays)
     return x
+
+
+def qr(a: np.ndarray, mode: str = "reduced") -> Any:
+    """`np.linalg.qr` of one matrix, in float64. It makes the same reflections, but with matrix products."""
+    (rows, columns), count = a.shape, min(a.shape)
+    block, width = min(count, _REFLECTIONS_AT_ONCE), rows if mode == "complete" else count
+    factors, scales, work = np.array(a, np.float64, order="F"), np.empty(block * count), np.empty(block * max(a.shape))
+    reflections = block, factors.ctypes.data, rows, scales.ctypes.data, block
+    _routines()["LAPACKE_dgeqrt_work"](_COLUMN_MAJOR, rows, columns, *reflections, work.ctypes.data)
+    r = np.triu(factors[:width])
+    if mode == "r":
+        return r
+    q = np.eye(rows, width, order="F")
+    arrays = q.ctypes.data, rows, work.ctypes.data
+    _routines()["LAPACKE_dgemqrt_work"](_COLUMN_MAJOR, b"L", b"N", rows, width, count, *reflections, *arrays)
+    return q, r

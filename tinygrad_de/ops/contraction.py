@@ -6,28 +6,18 @@ A label is in at least two of them, at most once in each, and has one size. Labe
 
 import functools
 import math
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tinygrad_de.backends import Array
+from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
 from tinygrad_de.ops.primitive import Shape, Spec, define
 from tinygrad_de.ops.reduction import LONG
 
 Labels: TypeAlias = tuple[Shape, Shape, Shape]
 ONE_THREAD = 1 << 18
 """Up to so many multiply-adds, OpenBLAS leaves its threads asleep."""
-
-
-def by_numpy(a: Array, b: Array, bias: Array | None = None) -> Array:
-    """a @ b + bias, for two matrices or two equally long stacks of them, and one row."""
-    result = a * b if a.shape[-1] == 1 else a @ b
-    return result if bias is None else np.add(result, bias, result)
-
-
-LARGE_PRODUCT = SimpleNamespace(multiply=by_numpy)
-"""How the CPU multiplies floats from `ONE_THREAD` on. `native` puts the compiler's code here."""
 
 
 def _infer(a: Spec, b: Spec, labels: Labels) -> Spec:
@@ -104,11 +94,16 @@ def _product_in_parts(xp: Any, a: Array, b: Array) -> Array:
     is_large = xp is np and a.size > 0 and a.shape[-2] * LONG * b.shape[-1] > ONE_THREAD
     if is_large and a.ndim > 2:
         return np.stack([_product_in_parts(xp, *pair) for pair in zip(a, b)])
-    product, parts = LARGE_PRODUCT.multiply if is_large else xp.matmul, a.shape[-1] // LONG
+    product, parts = ON_LARGE.product if is_large else xp.matmul, a.shape[-1] // LONG
     end = parts * LONG
     left = a[..., :end].reshape(*a.shape[:-1], parts, LONG).swapaxes(-3, -2)
     right = b[..., :end, :].reshape(*b.shape[:-2], parts, LONG, b.shape[-1])
     return (product(left, right).sum(-3, np.float64) + product(a[..., end:], b[..., end:, :])).astype(a.dtype)
+
+
+def _merged(xp: Any, x: Array, shape: Shape) -> Array:
+    may_copy_much = xp is np and x.size >= ONE_PASS // 4 and not x.flags.c_contiguous
+    return ON_LARGE.reshape(x, shape) if may_copy_much else x.reshape(shape)
 
 
 def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
@@ -125,14 +120,14 @@ def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
         a, b = b, a
     a = a if left_axes is None else a.transpose(left_axes)
     b = b if right_axes is None else b.transpose(right_axes)
-    a = a if left_shape is None else a.reshape(left_shape)
-    b = b if right_shape is None else b.reshape(right_shape)
+    a = a if left_shape is None else _merged(xp, a, left_shape)
+    b = b if right_shape is None else _merged(xp, b, right_shape)
     if terms == 1 and (a.ndim > 2 or a.size == 1 or b.size == 1):  # `dot` skips a lone 0, and so the NaN of 0 * inf.
         product = a * b
     elif terms > 2 * LONG and (a.dtype == np.float32 or (a.dtype.kind == "f" and a.shape[-2] == b.shape[-1] == 1)):
         product = _product_in_parts(xp, a, b)  # OpenBLAS's threads would share the sum of a long dot product.
     elif xp is np and a.size * b.shape[-1] > ONE_THREAD and a.dtype.kind == "f":
-        product = LARGE_PRODUCT.multiply(a, b)
+        product = ON_LARGE.product(a, b)
     else:
         product = a.dot(b) if a.ndim == 2 else a @ b
     product = product if shape is None else product.reshape(shape)

@@ -96,7 +96,7 @@ def _share(m: Any, winner: Array, other: Array) -> Array:
     return (m.cast(winner > other, dtype=winner.dtype) + (winner >= other)) / 2
 
 
-def _unchanged(m: Any, g: Array, *_: Array) -> Array:
+def unchanged(m: Any, g: Array, *_: Array) -> Array:
     return g
 
 
@@ -110,11 +110,11 @@ _PRODUCT_RULES = (lambda m, g, y, a, b: m.chain(g, b), lambda m, g, y, a, b: m.c
 # of a `where` that was not taken out of the gradient.
 CHAIN = elementwise("chain", *_PRODUCT_RULES, kernel=_chain)
 
-IDENTITY = elementwise("identity", _unchanged, kernel=lambda xp, x: x)
+IDENTITY = elementwise("identity", unchanged, kernel=lambda xp, x: x)
 # The second input's value, in the first one's place in the graph: a write that is not recorded.
-REVALUE = elementwise("revalue", _unchanged, None, kernel=lambda xp, old, new: new)
-ADD = elementwise("add", _unchanged, _unchanged)
-SUBTRACT = elementwise("subtract", _unchanged, _negated)
+REVALUE = elementwise("revalue", unchanged, None, kernel=lambda xp, old, new: new)
+ADD = elementwise("add", unchanged, unchanged)
+SUBTRACT = elementwise("subtract", unchanged, _negated)
 NEGATIVE = elementwise("negative", _negated)
 MULTIPLY = elementwise("multiply", *_PRODUCT_RULES)
 DIVIDE = elementwise("divide", lambda m, g, y, a, b: m.chain(g, 1 / b), lambda m, g, y, a, b: m.chain(g, -y / b))
@@ -124,7 +124,7 @@ POWER = elementwise(
     lambda m, g, y, a, b: m.chain(g, m.chain(y, m.log(m.where(a == 0, 1, a)))),
 )
 FLOOR_DIVIDE = _division("floor_divide", 0)
-REMAINDER = _division("remainder", 1, _unchanged, lambda m, g, y, a, b: m.chain(g, -m.floor_divide(a, b)))
+REMAINDER = _division("remainder", 1, unchanged, lambda m, g, y, a, b: m.chain(g, -m.floor_divide(a, b)))
 MAXIMUM = elementwise(
     "maximum", lambda m, g, y, a, b: m.chain(g, _share(m, a, b)), lambda m, g, y, a, b: m.chain(g, _share(m, b, a))
 )

@@ -10,6 +10,9 @@ from tinygrad_de.ops.movement import zeros_like
 from tinygrad_de.ops.primitive import DType, Spec, define, define_write, like_first
 from tinygrad_de.ops.reduction import LONG
 
+MANY_TERMS = 4 * LONG
+"""Compiled code adds a scatter of more rows than this in float64."""
+
 
 def range_error(index: int, low: int, high: int, what: str) -> Exception:
     """The error of a failed `check_range`, on every backend and in generated code."""

@@ -72,7 +72,9 @@ def zeros_like(m: Any, g: Array, shape: Shape) -> Array:
 def _embed(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
     if x.shape == shape:  # At most it is reversed.
         return x[slice_key(starts, steps, shape)]
-    result = xp.zeros(shape, x.dtype) if x.flags.c_contiguous else xp.zeros_like(x, shape=shape)
+    order = range(x.ndim) if x.flags.c_contiguous else sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    result = xp.zeros([shape[axis] for axis in order], x.dtype)  # In half the time of `zeros_like`.
+    result = result if x.flags.c_contiguous else result.transpose([order.index(axis) for axis in range(x.ndim)])
     result[slice_key(starts, steps, x.shape)] = x
     return result
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.linalg import LinAlgError
 
 from tinygrad_de.arrays.conversion import as_float, astype, detach
@@ -20,8 +21,10 @@ from tinygrad_de.engine.dispatch import apply, pick, promote
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.modes import composite, current_mode, no_grad
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.ops import DType, Primitive, Shape, Spec
+from tinygrad_de.ops import DType, Primitive, Shape, Spec, blas
 from tinygrad_de.ops.primitive import define
+
+_WIDE = 32
 
 
 class EighResult(NamedTuple):
@@ -47,6 +50,19 @@ class LstsqResult(NamedTuple):
     singular_values: Tensor
 
 
+def _by_reflections(name: str, a: Array, options: dict[str, Any]) -> Any:
+    """QR, and the SVD of a tall matrix, which LAPACK too begins with it. None for all else."""
+    if name == "qr":
+        found = blas.qr(a, **options)
+    elif name == "svd" and options["compute_uv"] and not options["full_matrices"] and len(a) >= 2 * a.shape[1]:
+        q, r = blas.qr(a)
+        u, values, rows = np.linalg.svd(r)
+        found = q @ u, values, rows
+    else:
+        return None
+    return tuple([x.astype(a.dtype, "C") for x in found]) if type(found) is tuple else found.astype(a.dtype, "C")
+
+
 def _lapack(name: str, shapes: Callable[..., list[Shape]], *own_rules: Any, joint_rule: Any = None) -> Primitive:
     """The primitive for a function of `xp.linalg`, whose results for one m x n matrix have `shapes(m, n, ...)`.
 
@@ -63,6 +79,8 @@ def _lapack(name: str, shapes: Callable[..., list[Shape]], *own_rules: Any, join
         finite = xp.isfinite(a).all((-2, -1))
         clean = bool(finite.all())
         found = getattr(gram, name)(a, **options) if by_gram and clean and gram.suits(xp, a) else None
+        if found is None and xp is np and clean and a.ndim == 2 and min(a.shape) >= _WIDE and blas.is_available():
+            found = _by_reflections(name, a, options)
         if found is None:
             with linalg_errors(xp):
                 found = getattr(xp.linalg, name)(a if clean else xp.where(finite[..., None, None], a, 0), **options)

@@ -64,7 +64,8 @@ class Launcher:
         stretched: bool = False,
     ) -> None:
         self._cycles = cycles = plan.total(lambda kernel: estimate(kernel, target))
-        self._target, self._threads = target, threads if cycles >= _WORTH_THREADS else 1
+        is_long = cycles >= min(_WORTH_THREADS, 2 * _CYCLES_PER_PART * len(plan.steps))
+        self._target, self._threads = target, threads if is_long else 1
         self._pacer = Pacer() if paced and not stretched and cycles < _ALWAYS_THREADS else None
         self._family: Family | None = None
         if not (stretched or (family is not None and family.is_restless())):

@@ -19,7 +19,7 @@ from tinygrad_de.machine.runtime import runtime
 from tinygrad_de.machine.target import COMPILING, host, refusal
 from tinygrad_de.machine.threads import get_num_threads
 from tinygrad_de.ops import DType, Shape
-from tinygrad_de.ops.contraction import by_numpy
+from tinygrad_de.ops.large import product_by_numpy
 
 _LAYERS, _ROWS, _COLUMNS, _TERMS = range(4)
 _A, _B, _RESULT, _BIAS, _SCRATCH = range(1, 6)
@@ -54,7 +54,7 @@ def _function_for(
 ) -> Callable[..., np.ndarray]:
     (rows, terms), columns, itemsize = a[-2:], b[-1], dtype.itemsize
     if 0 in a or 0 in b or refusal():
-        return by_numpy
+        return product_by_numpy
     layers, lanes = a[0] if len(a) > 2 else 1, host().vector_bytes // itemsize
     a_layer, a_row, a_term = _in_elements(a, a_strides, itemsize)
     b_layer, b_term, b_column = _in_elements(b, b_strides, itemsize)

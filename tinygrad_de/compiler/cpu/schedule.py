@@ -144,7 +144,7 @@ class _Traits:
 
     Attributes:
         itemsize: Of the widest float that is loaded. Values that only pass through float64 take two registers, which
-            costs less than halving all the rest.
+            costs less than halving all the rest. Without floats it is 4, or less if all values are narrower.
         arithmetic: The cost of one element, and `per_term` the part of it inside the reduction.
         functions: How many transcendental ones it computes.
         totals: The registers that one running total of each reduction takes.
@@ -160,7 +160,8 @@ class _Traits:
         axes_of, rank, every_axis = kernel.axes_of(), len(kernel.sizes) - kernel.reduced, range(len(kernel.sizes))
         varying = [(x, axes) for x, axes in zip(kernel.instructions, axes_of) if axes]
         floats = [x for x, _ in varying if x.dtype.kind == "f"]
-        self.itemsize = max([x.dtype.itemsize for x in [x for x in floats if x.op == "load"] or floats], default=4)
+        narrow = min(4, max([x.dtype.itemsize for x, _ in varying], default=4))
+        self.itemsize = max([x.dtype.itemsize for x in [x for x in floats if x.op == "load"] or floats], default=narrow)
         self.arithmetic = sum(cost_of(x.op) for x, _ in varying)
         self.per_term = sum(cost_of(x.op) for x, axes in varying if max(axes) >= rank)
         sums = [x for x in kernel.instructions if x.op in REDUCTIONS]

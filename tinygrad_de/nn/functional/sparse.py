@@ -9,8 +9,10 @@ from tinygrad_de.arrays.indexing import checked_index
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native import native
 from tinygrad_de.native.primitives import gather, scatter
 from tinygrad_de.nn.functional.arguments import check_shape, floats
+from tinygrad_de.ops.large import ONE_PASS
 
 __all__ = ["embedding", "one_hot", "shared_linear"]
 
@@ -43,7 +45,14 @@ def embedding(x: TensorLike, weight: TensorLike, padding_idx: int | None = None)
 def one_hot(x: TensorLike, num_classes: int) -> Tensor:
     """Integer rows with a 1 at each label, of shape (*x.shape, num_classes)."""
     labels = _checked("one_hot: label", x, as_count("one_hot", "num_classes", num_classes))
-    return (labels[..., None] == arange(num_classes, device=labels.device)).astype(INT64)
+    return (_marked_natively if labels.size * num_classes >= ONE_PASS else _marked)(labels, num_classes)
+
+
+def _marked(labels: Tensor, count: int) -> Tensor:
+    return (labels[..., None] == arange(count, device=labels.device)).astype(INT64)
+
+
+_marked_natively = native(exact=True)(_marked)
 
 
 @composite
