@@ -12,7 +12,7 @@ from tinygrad_de.arrays.transcendental import one_sided_abs
 from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.shortcuts import unary
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.ops import special as kernels
 from tinygrad_de.ops.elementwise import elementwise
 
@@ -35,7 +35,7 @@ def _seen_positive(x: Tensor) -> bool:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def gammaln(x: TensorLike) -> Tensor:
     """log |Γ(x)|, which is log (x - 1)! for a whole number. PyTorch calls it `lgamma`.
 
@@ -50,7 +50,7 @@ def gammaln(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def digamma(x: TensorLike) -> Tensor:
     """The derivative of `gammaln`. It is -inf at 0, and NaN at the negative integers."""
     x = as_float(x)
@@ -63,7 +63,7 @@ def digamma(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def erfc(x: TensorLike) -> Tensor:
     """1 - erf(x), accurate where that is tiny."""
     x = as_float(x)
@@ -72,14 +72,14 @@ def erfc(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def erfinv(x: TensorLike) -> Tensor:
     """The inverse of `erf`: ±inf at ±1, and NaN beyond."""
     return _erfinv(as_float(x))
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def ndtr(x: TensorLike) -> Tensor:
     """The probability that a standard normal value is below x."""
     x = as_float(x)
@@ -88,7 +88,7 @@ def ndtr(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def log_ndtr(x: TensorLike) -> Tensor:
     """log(ndtr(x)), accurate in both tails.
 
@@ -101,7 +101,7 @@ def log_ndtr(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def xlogy(x: TensorLike, y: TensorLike) -> Tensor:
     """x log(y), but 0 where x is 0, unless y is NaN. Where log(y) is not finite there, both gradients are 0."""
     x, y = together(x, y, floating=True)
@@ -110,7 +110,7 @@ def xlogy(x: TensorLike, y: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def logit(x: TensorLike, eps: float | None = None) -> Tensor:
     """log(x / (1 - x)), the inverse of `sigmoid`. With `eps`, x is first held between eps and 1 - eps."""
     x = as_float(x) if eps is None else clip(as_float(x), eps, 1 - eps)

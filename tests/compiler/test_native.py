@@ -65,6 +65,30 @@ def test_native_layers_equal_plain_ones_to_second_order_and_repeat_exactly(name)
     np.testing.assert_equal(derivatives(function, arrays), first)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, scalar: F.mish(x) * F.gelu(y),
+        lambda x, y, scalar: td.logaddexp(x, y),
+        lambda x, y, scalar: td.hypot(x, scalar),
+        lambda x, y, scalar: td.hypot(x, y[:1]),
+        lambda x, y, scalar: td.sinh(x.T).T * F.softplus(y).sum(),
+    ],
+    ids=["one input", "two inputs", "a scalar", "a row", "gradients that lie otherwise"],
+)
+def test_second_derivatives_of_elementwise_code_hold_for_every_shape(function):
+    def with_all_inputs(x, y, scalar):
+        return function(x, y, scalar) + x * y * scalar
+
+    for shape in [(20, 17), (3, 5, 31), (70, 41)]:
+        arrays = [np.random.default_rng(seed).normal(size=size) for seed, size in enumerate([shape, shape, ()])]
+        found = derivatives(with_all_inputs, arrays)
+        with observing(lambda op, inputs, attributes, proceed: proceed(*inputs)):
+            plain = derivatives(with_all_inputs, arrays)
+        for ours, wanted in zip(found, plain, strict=True):
+            np.testing.assert_allclose(ours, wanted, rtol=1e-9, atol=1e-9 * np.abs(wanted).max())
+
+
 def test_a_bad_label_in_a_large_batch_is_named():
     labels = np.zeros(400, int)
     labels[7] = 100

@@ -5,6 +5,7 @@ import pytest
 import tinygrad_de as td
 from tests.transforms.support import assert_close, normal, tensors
 from tinygrad_de import nn
+from tinygrad_de.compiler.cpu import arenas
 
 
 def test_gradients_buffers_and_random_numbers_are_unchanged(mode, device):
@@ -74,6 +75,7 @@ def test_a_compiled_step_needs_less_memory():
             x.sum().backward()
 
         w, x = td.ones((16, 16), requires_grad=True), td.ones((30_000, 16))
+        arenas.IDLE.clear()  # Or the step would borrow an earlier program's memory, unseen.
         tracemalloc.start()
         step(x)
         most = tracemalloc.get_traced_memory()[1]

@@ -11,7 +11,7 @@ from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.shortcuts import binary, unary
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 from tinygrad_de.native.primitives import apply_pointwise, apply_to_any, native_size
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops import elementwise as ops
@@ -215,7 +215,7 @@ def isclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def nan_to_num(x: TensorLike, *, nan: float = 0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
     """x with NaN and the infinities replaced, by default by 0 and the dtype's extremes."""
     x = as_tensor(x)
@@ -265,7 +265,7 @@ def trunc(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def fmod(a: TensorLike, b: TensorLike) -> Tensor:
     """The remainder of a / b, with the sign of a."""
     a, b = promote(a, b)

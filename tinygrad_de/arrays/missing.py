@@ -13,7 +13,7 @@ from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 from tinygrad_de.ops.reduction import reduced_shape
 
 __all__ = [
@@ -33,7 +33,7 @@ def _present(x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def fmax(a: TensorLike, b: TensorLike) -> Tensor:
     """`maximum`, but where one side is NaN the other is taken."""
     a, b = promote(a, b)
@@ -41,7 +41,7 @@ def fmax(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def fmin(a: TensorLike, b: TensorLike) -> Tensor:
     """`minimum`, but where one side is NaN the other is taken."""
     a, b = promote(a, b)

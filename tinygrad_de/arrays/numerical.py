@@ -13,7 +13,7 @@ from tinygrad_de.engine.dispatch import apply, promote
 from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.ops.indexing import GATHER
 from tinygrad_de.ops.large import ONE_PASS
 from tinygrad_de.ops.special import horner
@@ -30,7 +30,7 @@ def sinc_near_zero(x: Tensor) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def sinc(x: TensorLike) -> Tensor:
     """sin(πx) / (πx), and 1 at 0."""
     x = as_float(x)
@@ -41,7 +41,7 @@ def sinc(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def copysign(a: TensorLike, b: TensorLike) -> Tensor:
     """The size of `a` with the sign of `b`, where -0.0 counts as negative and NaN as positive."""
     a, b = promote(a, b, floating=True)

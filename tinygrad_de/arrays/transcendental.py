@@ -20,7 +20,7 @@ from tinygrad_de.arrays.elementwise import (
 from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 
 __all__ = [
     "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "cosh", "deg2rad", "exp2", "hypot", "log2", "log10",
@@ -51,7 +51,7 @@ def log10(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def logaddexp(a: TensorLike, b: TensorLike) -> Tensor:
     """log(exp(a) + exp(b)), without overflow.
 
@@ -65,7 +65,7 @@ def logaddexp(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def hypot(a: TensorLike, b: TensorLike) -> Tensor:
     """√(a² + b²), without overflow. The gradient at the origin is 0."""
     a, b = promote(a, b, floating=True)
@@ -97,14 +97,14 @@ def _other_side(x: Tensor) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def arcsin(x: TensorLike) -> Tensor:
     """The inverse of sin, from -π/2 to π/2."""
     return arctan2(x, _other_side(as_float(x)))
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def arccos(x: TensorLike) -> Tensor:
     """The inverse of cos, from 0 to π."""
     return arctan2(_other_side(as_float(x)), x)
@@ -128,7 +128,7 @@ def _half_exp(x: Tensor) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def sinh(x: TensorLike) -> Tensor:
     """(exp(x) - exp(-x)) / 2."""
     x = as_float(x)
@@ -139,7 +139,7 @@ def sinh(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def cosh(x: TensorLike) -> Tensor:
     """(exp(x) + exp(-x)) / 2."""
     size = one_sided_abs(as_float(x))
@@ -148,7 +148,7 @@ def cosh(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def arcsinh(x: TensorLike) -> Tensor:
     """The inverse of sinh."""
     x = as_float(x)
@@ -158,7 +158,7 @@ def arcsinh(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def arccosh(x: TensorLike) -> Tensor:
     """The inverse of cosh, for x >= 1."""
     x = as_float(x)

@@ -11,7 +11,7 @@ from numpy import ndarray
 from tinygrad_de.compiler.cpu.strided import Run
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode, using
-from tinygrad_de.engine.tensor import Tensor, wrap
+from tinygrad_de.engine.tensor import Tensor, constant, wrap
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.native.forms import Strided
 from tinygrad_de.ops.elementwise import IDENTITY
@@ -76,7 +76,8 @@ class Backward:
                 made[step] = result._value
             return result
 
-        everything, needed = [*inputs, *map(wrap, self.constants)], [*needed, *[False] * len(self.constants)]
+        everything = [*inputs, *[wrap(constant(x, x)) for x in self.constants]]
+        needed = [*needed, *[False] * len(self.constants)]
         return vjp_program(self.program, needed, everything, seeds, here)[: len(inputs)]
 
     def compile(self, arrays: list[ndarray], seeded: list[int], needed: Sequence[bool]) -> tuple[Run, list[int | None]]:

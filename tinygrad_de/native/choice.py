@@ -26,10 +26,12 @@ WINDOWED = 4096
 """From this many elements on, native code repays its planning for a function of sliding windows."""
 MANY_PASSES = 32768
 """The same for one that only makes several passes over its input."""
-MANY_OPS = 2048
+MANY_OPS = 256
 """The same for one made of dozens of operations, whose time goes to Python."""
 MANY_STEPS = 64
 """The same for a loss, whose shape changes less often."""
+WORTH_A_PLAN = 2048
+"""On fewer elements, a function that usually needs no plan gets none, and none is padded to share one."""
 PATIENCE = 8
 """How often an exact function runs on NumPy for the same shapes before it is compiled."""
 
@@ -60,6 +62,8 @@ def native(
             if not _describe((*args, *kwargs.values()) if kwargs else args, key, tensors):
                 return function(*args, **kwargs)
             any_shape = pointwise and lie_alike(tensors)
+            if pointwise and not any_shape and _first_size(tensors) < WORTH_A_PLAN:
+                return function(*args, **kwargs)
             for x in tensors:
                 value = x._value
                 key += (value.dtype, not value.ndim) if any_shape else (value.shape, value.strides, value.dtype)

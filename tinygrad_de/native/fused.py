@@ -15,6 +15,7 @@ from tinygrad_de.engine.tensor import Tensor, wrap
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.native.backward import Backward, Shortcut
 from tinygrad_de.native.forms import Pointwise, Strided, trace_pure
+from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.movement import PICK
 from tinygrad_de.programs.capture import Captured, dependents, passes_gradients
@@ -124,7 +125,7 @@ class Fused:
     ) -> Sequence[Tensor | None]:
         mode, node = current_mode(), output._node
         seeds = grad if type(grad) is dict else {self.backward.differentiable[0]: grad}
-        if mode.recording and mode.plain and self.form is Strided:
+        if mode.recording and mode.plain and (self.form is Strided or lie_alike([*inputs, *seeds.values()])):
             return self._recorded_gradients(seeds, inputs, needed)
         if mode.recording or not mode.plain or node is None:
             return self.backward.by_rules(seeds, inputs, needed, {})
@@ -139,10 +140,11 @@ class Fused:
         def gradients(inputs: list[Tensor], seeds: dict[int, Tensor]) -> dict[int, Tensor]:
             return {at: x for at, x in enumerate(self.backward.by_rules(seeds, inputs, needed, {})) if x is not None}
 
-        key = (*needed, *[(position, x._value.strides, x._value.dtype) for position, x in seeds.items()])
+        pointwise = self.form is Pointwise
+        key = (*needed, *[(position, pointwise or x._value.strides, x._value.dtype) for position, x in seeds.items()])
         if key not in self.second_order:
             gradients.__name__ = f"{self.name} backward"
-            self.second_order[key] = fuse(gradients, (list(inputs), seeds), {})
+            self.second_order[key] = fuse(gradients, (list(inputs), seeds), {}, pointwise=pointwise)
         fused = self.second_order[key]
         found = gradients(list(inputs), seeds) if fused is None else fused([*inputs, *seeds.values()])
         return [found.get(position) for position in range(len(inputs))]

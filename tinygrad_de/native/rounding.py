@@ -14,6 +14,7 @@ from numpy import ndarray
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.native.choice import WORTH_A_PLAN
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import EMBED, RESHAPE, SLICE
 
@@ -23,7 +24,9 @@ _LARGEST, _SHORT = 1 << 20, 16
 def rounded(length: int, x: Any, size: int, largest: float = _LARGEST) -> int:
     """The length to pad to, for a function of `x` that is native from `size` elements on. There are four an octave."""
     value = getattr(x, "_value", None)
-    if type(value) is not ndarray or not size <= value.size <= largest or length <= _SHORT or not current_mode().plain:
+    if type(value) is not ndarray or length <= _SHORT or not current_mode().plain:
+        return length
+    if not max(size, WORTH_A_PLAN) <= value.size <= largest:
         return length
     if length % 10 ** int(math.log10(length)) == 0:  # Such as 50 or 300: somebody chose it, so it will stay.
         return length

@@ -40,7 +40,7 @@ def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha (exp(x) - 1)."""
     (x,) = floats(x)
@@ -48,7 +48,7 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha (exp(x / alpha) - 1)."""
     if alpha == 0:
@@ -58,7 +58,7 @@ def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def selu(x: TensorLike) -> Tensor:
     """`elu`, with the constants that keep mean 0 and variance 1 from layer to layer."""
     return elu(x, 1.6732632423543772) * 1.0507009873554805
@@ -91,7 +91,7 @@ def softplus_pair(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def softplus(x: TensorLike, beta: float = 1, threshold: float | None = None) -> Tensor:
     """log(1 + exp(beta x)) / beta. It never overflows, so it is cut over to x only if you give a `threshold`.
 
@@ -104,14 +104,14 @@ def softplus(x: TensorLike, beta: float = 1, threshold: float | None = None) -> 
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def logsigmoid(x: TensorLike) -> Tensor:
     """log(sigmoid(x)), without overflow."""
     return -softplus_pair(*floats(x))[1]
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def mish(x: TensorLike) -> Tensor:
     """x tanh(softplus(x))."""
     (x,) = floats(x)
@@ -127,7 +127,7 @@ def softsign(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def hardtanh(x: TensorLike, min_val: float = -1, max_val: float = 1) -> Tensor:
     """x held between two bounds, with gradient 0 at them."""
     if min_val > max_val:
@@ -143,14 +143,14 @@ def relu6(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def hardsigmoid(x: TensorLike) -> Tensor:
     """relu6(x + 3) / 6."""
     return (hardtanh(x, -3, 3) + 3) / 6
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def hardswish(x: TensorLike) -> Tensor:
     """x hardsigmoid(x)."""
     (x,) = floats(x)

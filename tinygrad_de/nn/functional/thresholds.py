@@ -3,7 +3,7 @@
 from tinygrad_de.arrays.elementwise import tanh, where
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 from tinygrad_de.nn.functional.arguments import floats
 
 __all__ = ["hardshrink", "softshrink", "tanhshrink", "threshold"]
@@ -26,7 +26,7 @@ def hardshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES, pointwise=True)
+@native(MANY_OPS, pointwise=True)
 def softshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
     """x moved towards 0 by lambd, and no further: the proximal step of the L1 norm.
 
