@@ -9,7 +9,7 @@ from tinygrad_de.arrays.conversion import as_float, astype, copy, detach, to
 from tinygrad_de.engine.dispatch import SCALARS, apply, check_broadcast, promote, scalar
 from tinygrad_de.engine.dtypes import BOOL, INT64
 from tinygrad_de.engine.modes import composite
-from tinygrad_de.engine.shortcuts import binary, unary
+from tinygrad_de.engine.shortcuts import binary, chosen, unary
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 from tinygrad_de.native.primitives import apply_pointwise, apply_to_any, native_size
@@ -30,6 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Tensor])
 Bound: TypeAlias = "TensorLike | None"
 _LARGEST_UNROLLED_POWER = 16
 _EXPONENT_BITS = 6
+_NATIVE_WHERE = native_size(ops.WHERE)
 
 
 def _public(make: Callable[..., Function], op: Primitive, description: str = "") -> Function:
@@ -158,6 +159,8 @@ def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
     Tensor([1., 0.])
     """
     condition = _truth(condition)
+    if (result := chosen(condition, a, b, _NATIVE_WHERE)) is not None:
+        return result
     device = condition.device
     if device != "cpu" and isinstance(a, SCALARS) and isinstance(b, SCALARS):
         a = scalar(a, promote(a, b)[0].dtype, device)

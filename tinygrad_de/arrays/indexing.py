@@ -51,13 +51,13 @@ def checked_index(index: TensorLike, size: int, what: str, *, negative: bool = T
     if index._value.dtype.kind == "u" and index.dtype.itemsize == 8:
         index = minimum(index, 2**63 - 1)  # Or a huge index would turn into a valid negative one.
     index = astype(index, INT64)
-    is_large = type(index._value) is np.ndarray and index.size >= LARGE and current_mode().plain
-    if is_large and index._value.view(np.uint64).max() < size:  # As an unsigned number, a negative one is huge.
+    is_plain = type(index._value) is np.ndarray and index.size and current_mode().plain
+    if is_plain and index._value.view(np.uint64).max() < size:  # As an unsigned number, a negative one is huge.
         return wrap(index._value)
     index = apply(CHECK_RANGE, index, low=-size if negative else 0, high=size, what=what)
     if not (negative and size):
         return index
-    if is_large:  # NumPy takes 2 ns to divide each.
+    if is_plain and index.size >= LARGE:  # NumPy takes 2 ns to divide each.
         return where(index < 0, index + size, index)
     return apply(REMAINDER, index, scalar(size, INT64, index.device))
 

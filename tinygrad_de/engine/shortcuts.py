@@ -1,8 +1,9 @@
-"""Short cuts for floats on the CPU while nothing traces or observes. Each gives what the plain path does."""
+"""Short cuts for the usual dtypes on the CPU while nothing traces or observes. Each gives what the plain path does."""
 
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Container, Sequence
 from heapq import heappop, heappush
@@ -13,15 +14,15 @@ from numpy import ndarray
 
 from tinygrad_de.backends.cpu import has_nan, quiet_context
 from tinygrad_de.engine.dispatch import apply, apply_elementwise, recorded
-from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
+from tinygrad_de.engine.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tinygrad_de.engine.graph import LEAF, Node
 from tinygrad_de.engine.in_place import gradients_in_place, suits_in_place
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.sweep import Namespace, Pending, input_gradients, needed_inputs, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
-from tinygrad_de.ops import Primitive, Spec
+from tinygrad_de.ops import DType, Primitive, Spec
 from tinygrad_de.ops.contraction import CONTRACT, ONE_THREAD, Labels
-from tinygrad_de.ops.elementwise import ADD, IDENTITY, INTEGER_ONLY
+from tinygrad_de.ops.elementwise import ADD, FLOAT_ONLY, IDENTITY, INTEGER_ONLY, NOT_FOR_BOOL, WHERE
 from tinygrad_de.ops.indexing import GATHER, PUT
 from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
 from tinygrad_de.ops.movement import (
@@ -41,22 +42,43 @@ from tinygrad_de.ops.reduction import LONG, SUM
 _NO_ATTRIBUTES: dict[str, Any] = {}
 _NUMBERS, _FLOATS = (float, int), (FLOAT32, FLOAT64)
 _LARGEST_NUMBER = 1e38  # Beyond this, making a float32 of a number could warn of overflow.
+_LARGEST_INTEGER = 1 << 63
 _FEW_PRODUCTS = 16
 _new = object.__new__
+
+
+def _usual_dtypes(op: Primitive) -> tuple[DType, ...]:
+    """Those that an elementwise primitive takes as they are."""
+    floats = () if op in INTEGER_ONLY else _FLOATS
+    if op in FLOAT_ONLY:
+        return floats
+    return (*floats, INT64) if op in NOT_FOR_BOOL else (*floats, INT64, BOOL)
+
+
+def _number_like(number: Any, other: Any) -> ndarray | None:
+    """A Python number as an array, if it takes the dtype of the `other` operand without a check."""
+    if type(number) not in _NUMBERS or type(other) is not ndarray:
+        return None
+    dtype = other.dtype
+    if dtype.kind == "f":
+        return np.array(number, dtype) if not _LARGEST_NUMBER <= abs(number) < math.inf else None
+    return (
+        np.array(number, dtype) if dtype is INT64 and type(number) is int and abs(number) < _LARGEST_INTEGER else None
+    )
 
 
 def unary(
     op: Primitive, general: Callable[..., Tensor] = apply_elementwise, limit: int = sys.maxsize
 ) -> Callable[[TensorLike], Tensor]:
-    """`general(op, x)`, which is as `apply_elementwise`, with a short cut for fewer than `limit` floats."""
-    kernel, differentiable = op.ufunc or functools.partial(op.kernel, np), bool(op.rules)
+    """`general(op, x)`, which is as `apply_elementwise`, with a short cut for fewer than `limit` elements."""
+    kernel, differentiable, dtypes = op.ufunc or functools.partial(op.kernel, np), bool(op.rules), _usual_dtypes(op)
 
     def function(x: Any) -> Tensor:
         mode = current_mode()
         if not (mode.plain and isinstance(x, Tensor)):
             return general(op, x)
         value, parent = x._value, x._node
-        if type(value) is not ndarray or value.dtype not in _FLOATS or value.size >= limit:
+        if type(value) is not ndarray or value.dtype not in dtypes or value.size >= limit:
             return general(op, x)
         output = quiet_context().run(kernel, value)
         result = _new(Tensor)
@@ -66,30 +88,24 @@ def unary(
             result._node = Node(op, (parent,), (value,), output, _NO_ATTRIBUTES, mode.scope)
         return result
 
-    return functools.partial(general, op) if op in INTEGER_ONLY else function
+    return function
 
 
 def binary(
     op: Primitive, general: Callable[..., Tensor] = apply_elementwise, limit: int = sys.maxsize
 ) -> Callable[[TensorLike, TensorLike], Tensor]:
     """As `unary`, for two inputs of which one may be a Python number."""
-    kernel, differentiable = op.ufunc or functools.partial(op.kernel, np), bool(op.rules)
+    kernel, differentiable, dtypes = op.ufunc or functools.partial(op.kernel, np), bool(op.rules), _usual_dtypes(op)
 
     def function(a: Any, b: Any) -> Tensor:
         mode = current_mode()
-        x, left = (a._value, a._node) if isinstance(a, Tensor) else (a, None)
-        y, right = (b._value, b._node) if isinstance(b, Tensor) else (b, None)
-        if x is a or y is b:
-            if type(y) in _NUMBERS and x is not a and x.dtype.kind == "f" and abs(y) < _LARGEST_NUMBER:
-                y = np.array(y, x.dtype)
-            elif type(x) in _NUMBERS and y is not b and y.dtype.kind == "f" and abs(x) < _LARGEST_NUMBER:
-                x = np.array(x, y.dtype)
-            else:
-                return general(op, a, b)
+        x, left = (a._value, a._node) if isinstance(a, Tensor) else (None, None)
+        y, right = (b._value, b._node) if isinstance(b, Tensor) else (_number_like(b, x), None)
+        x = _number_like(a, y) if x is None else x
         if not (mode.plain and type(x) is ndarray is type(y)):
             return general(op, a, b)
         dtype = x.dtype
-        if dtype is not y.dtype or dtype not in _FLOATS or x.size + y.size > limit:
+        if dtype is not y.dtype or dtype not in dtypes or x.size + y.size > limit:
             return general(op, a, b)
         try:
             output = quiet_context().run(kernel, x, y)
@@ -103,7 +119,23 @@ def binary(
             result._node = Node(op, (left, right), (x, y), output, _NO_ATTRIBUTES, mode.scope)
         return result
 
-    return (lambda a, b: general(op, a, b)) if op in INTEGER_ONLY else function
+    return function
+
+
+def chosen(condition: Tensor, a: Any, b: Any, limit: int) -> Tensor | None:
+    """`where`, for a condition of bools and at most one Python number. None if the short cut does not apply."""
+    mode, mask = current_mode(), condition._value
+    x, left = (a._value, a._node) if isinstance(a, Tensor) else (None, None)
+    y, right = (b._value, b._node) if isinstance(b, Tensor) else (_number_like(b, x), None)
+    x = _number_like(a, y) if x is None else x
+    if not (mode.plain and type(x) is ndarray is type(y) is type(mask)) or x.dtype is not y.dtype:
+        return None
+    try:
+        if np.broadcast(mask, x, y).size >= limit:
+            return None
+    except ValueError:
+        return None
+    return recorded(WHERE, (condition._node, left, right), (mask, x, y), np.where(mask, x, y), _NO_ATTRIBUTES, mode)
 
 
 def contracted(a: Tensor, b: Tensor, labels: Labels) -> Tensor:
