@@ -73,8 +73,11 @@ def test_native_layers_equal_plain_ones_to_second_order_and_repeat_exactly(name)
         lambda x, y, scalar: td.hypot(x, scalar),
         lambda x, y, scalar: td.hypot(x, y[:1]),
         lambda x, y, scalar: td.sinh(x.T).T * F.softplus(y).sum(),
+        lambda x, y, scalar: F.huber_loss(x, y, delta=0.7) + F.smooth_l1_loss(x, y, "none", beta=0.3),
+        lambda x, y, scalar: F.binary_cross_entropy(td.sigmoid(x), td.sigmoid(y), reduction="none"),
+        lambda x, y, scalar: F.binary_cross_entropy_with_logits(x, y, reduction="sum", pos_weight=scalar) / 100,
     ],
-    ids=["one input", "two inputs", "a scalar", "a row", "gradients that lie otherwise"],
+    ids=["one input", "two inputs", "a scalar", "a row", "gradients that lie otherwise", "huber", "chances", "logits"],
 )
 def test_second_derivatives_of_elementwise_code_hold_for_every_shape(function):
     def with_all_inputs(x, y, scalar):
@@ -89,12 +92,49 @@ def test_second_derivatives_of_elementwise_code_hold_for_every_shape(function):
             np.testing.assert_allclose(ours, wanted, rtol=1e-9, atol=1e-9 * np.abs(wanted).max())
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        *[F.softshrink, F.hardshrink, F.elu, F.celu, F.softplus, F.leaky_relu, td.logaddexp, td.fmod, td.copysign],
+        pytest.param(lambda x, number: td.hypot(number, x), id="first"),
+        pytest.param(lambda x, number: F.hardtanh(x, max_val=number, min_val=-number), id="keywords"),
+        pytest.param(lambda x, number: td.special.logit(td.sigmoid(x), number / 4), id="logit"),
+        pytest.param(lambda x, number: F.huber_loss(x[:9], x[-9:], "none", number), id="huber"),
+    ],
+)
+def test_a_float_that_keeps_changing_needs_no_new_plan(function, dtype):
+    data, plans = np.random.default_rng(0).normal(size=(200, 170)).astype(dtype), []
+
+    def value_and_gradient(number):
+        x = td.Tensor(data, requires_grad=True)
+        y = function(x, number)
+        y.sum().backward()
+        assert y.dtype == dtype
+        return y.numpy(), x.grad.numpy()
+
+    for number in (0.3, 0.7, 1.1):
+        found = value_and_gradient(number)
+        plans.append(choice._entry.cache_info().misses)
+        with observing(lambda op, inputs, attributes, proceed: proceed(*inputs)):
+            for ours, wanted in zip(found, value_and_gradient(number), strict=True):
+                np.testing.assert_allclose(ours, wanted, rtol=100 * np.finfo(dtype).eps, atol=10 * np.finfo(dtype).eps)
+    assert len(set(plans)) == 1
+
+
 def test_a_bad_label_in_a_large_batch_is_named():
     labels = np.zeros(400, int)
     labels[7] = 100
     with pytest.raises(IndexError, match="label 100 is out of range"):
         F.cross_entropy(td.zeros((400, 100)), td.Tensor(labels))
     assert F.cross_entropy(td.zeros((400, 100)), td.Tensor(0 * labels)).item() == pytest.approx(np.log(100))
+
+
+def test_a_bad_probability_in_a_large_batch_is_named():
+    chances = np.full(400, 0.5, "float32")
+    chances[7] = 2.5
+    with pytest.raises(IndexError, match=r"takes probabilities .* rounds outwards to 3 "):
+        F.binary_cross_entropy(chances, td.ones(400))
 
 
 def test_two_threads_can_share_one_native_layer():

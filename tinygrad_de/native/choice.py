@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import numpy as np
 from numpy import ndarray
 
+from tinygrad_de.engine.dispatch import scalar
 from tinygrad_de.engine.modes import call_own_code, current_mode
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.native.layouts import lie_alike
@@ -49,7 +50,8 @@ def native(
     Native sums and exponentials round differently from NumPy's, so shapes alone decide which runs. An `exact` function
     uses only arithmetic, square roots, comparisons and movement, which give the same bits either way. It is compiled
     only for shapes that keep coming, or at once if a result needs a gradient, since that is a sum. A `pointwise`
-    function works element by element and never looks at a shape, so it is planned once for all shapes.
+    function works element by element and never looks at a shape, so it is planned once for all shapes. Its floats may
+    arrive as scalar tensors, so that new values need no plan either: check them before calling it.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -57,6 +59,8 @@ def native(
         def choose(*args: P.args, **kwargs: P.kwargs) -> R:
             if not current_mode().plain or (size and _first_size(args or kwargs.values()) < size):
                 return call_own_code(function, args, kwargs)
+            if pointwise and float in map(type, (*args, *kwargs.values())):
+                args, kwargs = _with_scalars(args, kwargs)
             key: list[Any] = [function, *kwargs]
             tensors: list[Tensor] = []
             if not _describe((*args, *kwargs.values()) if kwargs else args, key, tensors):
@@ -92,6 +96,18 @@ def _first_size(arguments: Iterable[Any]) -> int:
         if isinstance(argument, Tensor):
             return argument._value.size  # type: ignore[no-any-return]
     return 0
+
+
+def _with_scalars(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments with their floats as tensors, if they could only be promoted to one dtype."""
+    arguments = (*args, *kwargs.values())
+    dtypes = {x._value.dtype for x in arguments if isinstance(x, Tensor)}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()).kind != "f":
+        return args, kwargs
+    if not all(type(x) in _ATOMS or (isinstance(x, Tensor) and type(x._value) is ndarray) for x in arguments):
+        return args, kwargs
+    converted = [scalar(x, dtype) if type(x) is float else x for x in arguments]
+    return converted[: len(args)], dict(zip(kwargs, converted[len(args) :]))
 
 
 def _describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bool:

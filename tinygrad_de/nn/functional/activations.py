@@ -48,12 +48,15 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 @composite
-@native(MANY_OPS, pointwise=True)
 def celu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """x if x > 0, else alpha (exp(x / alpha) - 1)."""
     if alpha == 0:
         raise ValueError("celu: alpha must not be 0")
-    (x,) = floats(x)
+    return _celu(floats(x)[0], alpha)
+
+
+@native(MANY_OPS, pointwise=True)
+def _celu(x: Tensor, alpha: float) -> Tensor:
     return where(x > 0, x, expm1(x / alpha) * alpha)
 
 
@@ -127,12 +130,15 @@ def softsign(x: TensorLike) -> Tensor:
 
 
 @composite
-@native(MANY_OPS, pointwise=True)
 def hardtanh(x: TensorLike, min_val: float = -1, max_val: float = 1) -> Tensor:
     """x held between two bounds, with gradient 0 at them."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} is above max_val {max_val}. Swap them")
-    (x,) = floats(x)
+    return _hardtanh(floats(x)[0], min_val, max_val)
+
+
+@native(MANY_OPS, pointwise=True)
+def _hardtanh(x: Tensor, min_val: float, max_val: float) -> Tensor:
     return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
 
 

@@ -65,6 +65,11 @@ def _huber(operation: str, x: TensorLike, target: TensorLike, delta: float) -> T
     x, target = with_target(operation, x, target)
     if not delta > 0:
         raise ValueError(f"{operation}: the width of the quadratic part must be positive, got {delta}")
+    return _huber_costs(x, target, delta)
+
+
+@native(MANY_STEPS, pointwise=True)
+def _huber_costs(x: Tensor, target: Tensor, delta: float) -> Tensor:
     error = x - target
     size = abs(error)
     return where(size < delta, error * error / 2, (size - delta / 2) * delta)
@@ -94,12 +99,19 @@ def binary_cross_entropy(
     """-t log x - (1 - t) log(1 - x) for probabilities x, with each logarithm held above -100."""
     name = "binary_cross_entropy"
     x, target = with_target(name, x, target)
-    plain = clip(x.detach(), -1e9, 1e9)
-    outside = where(plain > 1, ceil(plain), where(plain < 0, floor(plain), 0)).astype(INT64)
+    losses, outside = _probability_costs(x, target)
     what = f"{name} takes probabilities (for logits use {name}_with_logits). An input that rounds outwards to"
     apply(CHECK_RANGE, outside, low=0, high=2, what=what)
+    return reduced(name, _weighted(name, losses, weight), reduction)
+
+
+@native(MANY_STEPS, pointwise=True)
+def _probability_costs(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Also returns x rounded outwards where it is no probability, and 0 elsewhere."""
+    plain = clip(x.detach(), -1e9, 1e9)
+    outside = where(plain > 1, ceil(plain), where(plain < 0, floor(plain), 0)).astype(INT64)
     log_yes, log_no = maximum(log(x), -100), maximum(log1p(-x), -100)
-    return reduced(name, _weighted(name, (target - 1) * log_no - target * log_yes, weight), reduction)
+    return (target - 1) * log_no - target * log_yes, outside
 
 
 @composite
@@ -118,9 +130,14 @@ def binary_cross_entropy_with_logits(
     """
     name = "binary_cross_entropy_with_logits"
     x, target = with_target(name, x, target)
+    if_yes, if_no = _logit_costs(x, target)
+    return reduced(name, _weighted(name, _weighted(name, if_yes, pos_weight) + if_no, weight), reduction)
+
+
+@native(MANY_STEPS, pointwise=True)
+def _logit_costs(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     cost_if_no, cost_if_yes = softplus_pair(x)
-    losses = _weighted(name, _times(target, cost_if_yes), pos_weight) + _times(1 - target, cost_if_no)
-    return reduced(name, _weighted(name, losses, weight), reduction)
+    return _times(target, cost_if_yes), _times(1 - target, cost_if_no)
 
 
 @composite

@@ -26,7 +26,6 @@ def hardshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
 
 
 @composite
-@native(MANY_OPS, pointwise=True)
 def softshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
     """x moved towards 0 by lambd, and no further: the proximal step of the L1 norm.
 
@@ -35,7 +34,11 @@ def softshrink(x: TensorLike, lambd: float = 0.5) -> Tensor:
     """
     if lambd < 0:
         raise ValueError(f"softshrink: lambd must be at least 0, got {lambd}")
-    (x,) = floats(x)
+    return _softshrink(floats(x)[0], lambd)
+
+
+@native(MANY_OPS, pointwise=True)
+def _softshrink(x: Tensor, lambd: float) -> Tensor:
     return where(abs(x) <= lambd, 0, where(x > 0, x - lambd, x + lambd))
 
 
