@@ -92,6 +92,12 @@ def test_second_derivatives_of_elementwise_code_hold_for_every_shape(function):
             np.testing.assert_allclose(ours, wanted, rtol=1e-9, atol=1e-9 * np.abs(wanted).max())
 
 
+def running_mean_after(x, momentum):
+    mean = td.ones_like(x[0])
+    F.batch_norm(x, mean, None, training=True, momentum=momentum)
+    return mean
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     "function",
@@ -101,6 +107,11 @@ def test_second_derivatives_of_elementwise_code_hold_for_every_shape(function):
         pytest.param(lambda x, number: F.hardtanh(x, max_val=number, min_val=-number), id="keywords"),
         pytest.param(lambda x, number: td.special.logit(td.sigmoid(x), number / 4), id="logit"),
         pytest.param(lambda x, number: F.huber_loss(x[:9], x[-9:], "none", number), id="huber"),
+        pytest.param(lambda x, number: F.cross_entropy(x, td.arange(200) % 7, label_smoothing=number / 2), id="labels"),
+        pytest.param(
+            lambda x, number: F.scaled_dot_product_attention(x, x[:9], x[9:18] / 9, scale=number / 99), id="attention"
+        ),
+        pytest.param(lambda x, number: x + running_mean_after(x, number / 2), id="momentum"),
     ],
 )
 def test_a_float_that_keeps_changing_needs_no_new_plan(function, dtype):

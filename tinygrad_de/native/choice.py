@@ -91,6 +91,13 @@ def native(
     return decorate
 
 
+def as_input(number: Any, x: Tensor) -> Any:
+    """A float that users may anneal, in x's dtype. As a plain argument, each of its values would be planned anew."""
+    if type(number) is float and type(x._value) is ndarray and current_mode().plain:
+        return scalar(number, x._value.dtype)
+    return number
+
+
 def _first_size(arguments: Iterable[Any]) -> int:
     for argument in arguments:
         if isinstance(argument, Tensor):

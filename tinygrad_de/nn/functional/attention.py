@@ -12,7 +12,7 @@ from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import WINDOWED, as_input, native
 from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn.functional.activations import softmax, softmax_parts
 from tinygrad_de.nn.functional.arguments import floats
@@ -89,7 +89,7 @@ def _in_blocks(
     masks: list[Tensor],
     dropout_p: float,
     is_causal: bool,
-    scale: float,
+    scale: float | Tensor,
     grouped: bool,
 ) -> Tensor:
     """Long sequences go in blocks of queries, and a causal block skips the keys that none of its queries sees."""
@@ -135,16 +135,16 @@ def attend(
     need_weights: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and the weights if needed. A bool mask is True where attention is allowed; another is added."""
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    factor = 1 / math.sqrt(query.shape[-1]) if scale is None else as_input(scale, query)
     if not need_weights:
         length = query.shape[-2]
         if not dropout_p:
             _check_masks(query, key, masks, grouped)
             query, key, value, masks = _at_round_lengths(query, key, value, masks, is_causal)
-        return resized(_in_blocks(query, key, value, masks, dropout_p, is_causal, scale, grouped), -2, length), None
+        return resized(_in_blocks(query, key, value, masks, dropout_p, is_causal, factor, grouped), -2, length), None
     rows, columns = (arange(size, device=query.device) for size in _check_masks(query, key, masks, grouped)[-2:])
     masks = [*masks, columns <= rows[:, None]] if is_causal else masks
-    weights = dropout(softmax(_scores(query * scale, key, masks, grouped)), dropout_p)
+    weights = dropout(softmax(_scores(query * factor, key, masks, grouped)), dropout_p)
     return _product(weights, value, grouped), weights
 
 

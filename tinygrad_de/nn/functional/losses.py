@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import TypeAlias
 
 from tinygrad_de.arrays.arguments import as_count, fits, replaced
 from tinygrad_de.arrays.elementwise import ceil, clip, exp, floor, log, log1p, maximum, where
@@ -10,7 +11,7 @@ from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_OPS, MANY_PASSES, MANY_STEPS, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, MANY_STEPS, as_input, native
 from tinygrad_de.native.primitives import apply_to_any
 from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn.functional.activations import softplus_pair
@@ -26,6 +27,7 @@ __all__ = [
     "mse_loss", "nll_loss", "smooth_l1_loss",
 ]  # fmt: skip
 
+Smoothing: TypeAlias = float | Tensor | None
 
 # A product in which 0 x inf is 0: an outcome of probability 0 costs nothing.
 _times = functools.partial(apply_to_any, CHAIN)
@@ -173,7 +175,7 @@ def _label_loss(
     weight: TensorLike | None,
     ignore_index: int,
     reduction: str,
-    smoothing: float = 0,
+    smoothing: Smoothing = None,
 ) -> Tensor:
     """The cost of each example's labelled class. `costs` are negative log-probabilities."""
     one_of(operation, "reduction", reduction, REDUCTIONS)
@@ -205,7 +207,7 @@ def _label_loss(
         weight = _class_weights(operation, weight, costs, axis)
         costs = _times(costs, weight)
     terms = apply(WHERE, chosen, costs, scalar(0, costs.dtype, device))
-    if smoothing:
+    if smoothing is not None:
         terms = _times(terms, 1 - smoothing) + where(counted, costs, 0) * (smoothing / count)
     if reduction == "none":
         return apply(SUM, terms, axes=(axis,), keepdims=False)
@@ -238,16 +240,15 @@ def nll_loss(
 
 @native(MANY_STEPS)
 def _cross_entropy(
-    x: Tensor, target: Tensor, weight: TensorLike | None, ignore_index: int, reduction: str, smoothing: float
+    x: Tensor, target: Tensor, weight: TensorLike | None, ignore_index: int, reduction: str, smoothing: Smoothing
 ) -> Tensor:
     name = "cross_entropy"
     axis = _class_axis(name, x)
-    check_fraction(name, "label_smoothing", smoothing)
     if target.dtype.kind != "f" or target.shape != x.shape:
         return _label_loss(name, _surprisals(x, axis), target, weight, ignore_index, reduction, smoothing)
     if ignore_index >= 0:
         raise ValueError(f"{name}: ignore_index needs integer labels, but the target holds probabilities")
-    if smoothing:
+    if smoothing is not None:
         target = target * (1 - smoothing) + smoothing / x.shape[axis]
     if weight is not None:
         target = target * _class_weights(name, weight, x, axis)
@@ -273,10 +274,12 @@ def cross_entropy(
     Tensor(0.6931472)
     """
     (x,), target = floats(x), as_tensor(target)
+    check_fraction("cross_entropy", "label_smoothing", label_smoothing)
+    smoothing = as_input(label_smoothing, x) if label_smoothing else None
     if x.ndim == 2 and target.shape == x.shape[:1] and target.dtype == INT64 and type(ignore_index) is int:
         rows, padded = len(x), rounded(len(x), x, MANY_OPS)
         if padded > rows:  # The rows that are added are ignored.
             x, target = resized(x, 0, padded), resized(target - ignore_index, 0, padded) + ignore_index
-            losses = _cross_entropy(x, target, weight, ignore_index, reduction, label_smoothing)
+            losses = _cross_entropy(x, target, weight, ignore_index, reduction, smoothing)
             return resized(losses, 0, rows) if losses.ndim else losses
-    return _cross_entropy(x, target, weight, ignore_index, reduction, label_smoothing)
+    return _cross_entropy(x, target, weight, ignore_index, reduction, smoothing)

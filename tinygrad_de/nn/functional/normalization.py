@@ -16,7 +16,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import FLOAT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, as_input, native
 from tinygrad_de.native.rounding import by_rows
 from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
 from tinygrad_de.nn.joined import ALONE, joined, unchanged
@@ -179,7 +179,7 @@ def batch_norm(
     """
     (x,) = floats(x)
     statistics, compute = [running_mean, running_var], _batch_norm_alone if resumed(joined) is ALONE else _batch_norm
-    y, updates = compute(x, statistics, weight, bias, training, momentum, eps)
+    y, updates = compute(x, statistics, weight, bias, training, as_input(momentum, x) if training else 0, eps)
     for running, update in zip([running for running in statistics if isinstance(running, Tensor)], updates):
         running.assign(update)
     return y
