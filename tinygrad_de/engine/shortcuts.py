@@ -61,10 +61,10 @@ def _number_like(number: Any, other: Any) -> ndarray | None:
         return None
     dtype = other.dtype
     if dtype.kind == "f":
-        return np.array(number, dtype) if not _LARGEST_NUMBER <= abs(number) < math.inf else None
-    return (
-        np.array(number, dtype) if dtype is INT64 and type(number) is int and abs(number) < _LARGEST_INTEGER else None
-    )
+        fits = not _LARGEST_NUMBER <= abs(number) < math.inf  # Infinities and NaN fit any float.
+    else:
+        fits = dtype is INT64 and type(number) is int and abs(number) < _LARGEST_INTEGER
+    return np.array(number, dtype) if fits else None
 
 
 def unary(

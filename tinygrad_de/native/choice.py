@@ -108,12 +108,12 @@ def _first_size(arguments: Iterable[Any]) -> int:
 def _with_scalars(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments with their floats as tensors, if they could only be promoted to one dtype."""
     arguments = (*args, *kwargs.values())
-    dtypes = {x._value.dtype for x in arguments if isinstance(x, Tensor)}
-    if len(dtypes) != 1 or (dtype := dtypes.pop()).kind != "f":
+    operands = [x for x in arguments if type(x) not in _ATOMS]
+    if not all(isinstance(x, Tensor) and type(x._value) is ndarray for x in operands):
         return args, kwargs
-    if not all(type(x) in _ATOMS or (isinstance(x, Tensor) and type(x._value) is ndarray) for x in arguments):
+    if len({x._value.dtype for x in operands}) != 1 or operands[0]._value.dtype.kind != "f":
         return args, kwargs
-    converted = [scalar(x, dtype) if type(x) is float else x for x in arguments]
+    converted = [as_input(x, operands[0]) for x in arguments]
     return converted[: len(args)], dict(zip(kwargs, converted[len(args) :]))
 
 
