@@ -1,6 +1,7 @@
 """New sizes run general code, which needs no compiler and gives the bits of tuned code. Memory stays bounded."""
 
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import tinygrad_de.nn.functional as F
 from tests.compiler.programs import random_network, run_natively
 from tinygrad_de.compiler.cpu import arenas, launcher, machine_code, tiers
 from tinygrad_de.compiler.cpu.schedule import LARGEST_PANEL
+from tinygrad_de.engine.modes import observing
+from tinygrad_de.engine.tensor import wrap
 from tinygrad_de.machine.target import host
-from tinygrad_de.native import forms
+from tinygrad_de.native import choice, forms
 
 
 @pytest.fixture
@@ -104,9 +107,44 @@ def test_new_sizes_stop_waiting_for_llvm_and_one_that_stays_is_tuned(loads):
     assert len(loads) == before + 1
 
 
-def test_eager_layers_of_sequences_need_few_plans_for_many_lengths(monkeypatch):
-    plans, compile_strided = [], forms.compile_strided
-    monkeypatch.setattr(forms, "compile_strided", lambda *x, **y: plans.append(1) or compile_strided(*x, **y))
+@pytest.fixture
+def plans(monkeypatch):
+    """The list grows by one for each plan of an eager function."""
+    made, compile_strided = [], forms.compile_strided
+    choice._entry.cache_clear()
+    monkeypatch.setattr(forms, "compile_strided", lambda *x, **y: made.append(1) or compile_strided(*x, **y))
+    return made
+
+
+def test_eager_layers_of_images_need_few_plans_for_many_sizes(plans):
+    layers = td.nn.Sequential(td.nn.Conv2d(3, 16, 3, padding=1), td.nn.BatchNorm2d(16), td.nn.GroupNorm(4, 16))
+    for height, width in itertools.product((45, 46, 47), repeat=2):
+        y = F.interpolate(layers(td.ones((1, 3, height, width))), (height + 10, width + 10), mode="bilinear")
+        F.cross_entropy(y, td.zeros((1, height + 10, width + 10), dtype="int64"))
+    assert len(plans) <= 12
+
+
+@pytest.mark.parametrize("shape", [(83, 30), (3, 5, 19, 23), (2, 7, 1, 211)])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", ["batch", "group"])
+def test_padded_norms_in_float32_keep_their_accuracy_far_from_zero(name, shape, channels_last):
+    data, seed = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+    data += 1000
+    laid_out = np.moveaxis(np.moveaxis(data, 1, -1).copy(), -1, 1) if channels_last else data
+
+    def results(x):
+        x.requires_grad, statistics = True, [td.zeros(shape[1], x.dtype), td.ones(shape[1], x.dtype)]
+        y = F.batch_norm(x, *statistics, training=True) if name == "batch" else F.group_norm(x, 1)
+        y.backward(seed)
+        return [value.numpy() for value in (y, x.grad, *statistics)]
+
+    with observing(lambda op, inputs, attributes, proceed: proceed(*inputs)):  # Nothing is padded then.
+        exact = results(td.Tensor(data, dtype="float64"))
+    for found, wanted in zip(results(wrap(laid_out)), exact, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=2e-6, atol=2e-6)
+
+
+def test_eager_layers_of_sequences_need_few_plans_for_many_lengths(plans):
     for length in range(71, 80):
         x = F.gelu(F.layer_norm(td.ones((1, length, 72)), 72))
         F.cross_entropy(F.scaled_dot_product_attention(x, x, x)[0], td.zeros(length, dtype="int64"))

@@ -33,6 +33,27 @@ CASES = {
         [(5, 2, 37, 35), (3, 2, 3, 4)],
     ),
     "labels": (lambda x: F.cross_entropy(x, np.arange(77) % 40, ignore_index=3, label_smoothing=0.1), [(77, 40)]),
+    "batch norm of images": (
+        lambda x, w, b: F.batch_norm(x + 50, None, None, w, b, True),
+        [(3, 5, 19, 23), (5,), (5,)],
+    ),
+    "batch norm, channels last": (
+        lambda x, w, b: F.batch_norm(td.moveaxis(x, -1, 1), None, None, w, b, True),
+        [(3, 19, 23, 5), (5,), (5,)],
+    ),
+    "batch norm of rows": (lambda x, w: F.batch_norm(x, None, None, w, None, True), [(83, 30), (30,)]),
+    "fixed batch norm": (lambda x, m, w: F.batch_norm(x, m, m * m + 1, w), [(3, 7, 131), (7,), (7,)]),
+    "group norm": (lambda x, w: F.group_norm(td.moveaxis(x, -1, 1) + 50, 2, w), [(3, 19, 23, 6), (6,)]),
+    "labels of cells": (
+        lambda x: F.cross_entropy(x, np.arange(1311).reshape(3, 19, 23) % 5, ignore_index=3, reduction="none"),
+        [(3, 5, 19, 23)],
+    ),
+    "likelihoods of cells": (
+        lambda x: F.nll_loss(td.moveaxis(x, -1, 1), np.arange(3567).reshape(3, 29, 41) % 11, np.arange(11.0)),
+        [(3, 29, 41, 11)],
+    ),
+    "bicubic": (lambda x: F.interpolate(x, (43, 17), mode="bicubic"), [(3, 5, 19, 23)]),
+    "nearest": (lambda x: F.interpolate(x, (38, 37)), [(3, 5, 19, 23)]),
     "causal": (lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), [(9, 37, 16), (9, 19, 16), (9, 19, 3)]),
     "masked": (F.scaled_dot_product_attention, [(9, 37, 16), (9, 19, 16), (9, 19, 3), (37, 19)]),
     "recurrent": (lambda x: RECURRENT(x)[0] * RECURRENT(x)[1].sum(), [(19, 9, 3)]),

@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from tinygrad_de.compiler.cpu.strided import Run
+from tinygrad_de.cpython import without_collector
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, constant, wrap
@@ -80,6 +81,7 @@ class Backward:
         needed = [*needed, *[False] * len(self.constants)]
         return vjp_program(self.program, needed, everything, seeds, here)[: len(inputs)]
 
+    @without_collector()
     def compile(self, arrays: list[ndarray], seeded: list[int], needed: Sequence[bool]) -> tuple[Run, list[int | None]]:
         """A function of `arrays`, and where each input's gradient is among the seeds followed by its results.
 

@@ -8,6 +8,7 @@ from typing import Any
 from numpy import ndarray
 
 from tinygrad_de.compiler.cpu.strided import Run
+from tinygrad_de.cpython import without_collector
 from tinygrad_de.engine.dispatch import pick
 from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import current_mode
@@ -23,6 +24,7 @@ from tinygrad_de.programs.program import Program
 from tinygrad_de.programs.trees import Structure, flatten, unflatten
 
 
+@without_collector()
 def fuse(
     function: Callable[..., Any], args: Any, kwargs: dict[str, Any], exact: bool = False, pointwise: bool = False
 ) -> Fused | None:

@@ -15,8 +15,9 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.native.choice import WORTH_A_PLAN
+from tinygrad_de.native.layouts import dense_layout
 from tinygrad_de.ops import Shape
-from tinygrad_de.ops.movement import EMBED, RESHAPE, SLICE
+from tinygrad_de.ops.movement import EMBED, RESHAPE, SLICE, TRANSPOSE
 
 _LARGEST, _SHORT = 1 << 20, 16
 
@@ -30,6 +31,10 @@ def rounded(length: int, x: Any, size: int, largest: float = _LARGEST) -> int:
         return length
     if length % 10 ** int(math.log10(length)) == 0:  # Such as 50 or 300: somebody chose it, so it will stay.
         return length
+    return _next_round(length)
+
+
+def _next_round(length: int) -> int:
     step = 1 << max(length.bit_length() - 3, 0)
     return math.ceil(length / step) * step
 
@@ -40,6 +45,14 @@ def with_sides(x: Tensor, sides: Shape) -> Tensor:
     if shape == x.shape:
         return x
     return apply(EMBED if shape > x.shape else SLICE, x, starts=(0,) * x.ndim, steps=(1,) * x.ndim, shape=shape)
+
+
+def cut_to(x: Tensor, sides: Shape) -> Tensor:
+    """`with_sides`, for a result. It has no gaps in memory, so the elementwise code that follows needs no plan."""
+    y = with_sides(x, sides)
+    if y is not x and dense_layout(y._value) is None:
+        y._value = y._value.copy(order="K")
+    return y
 
 
 def resized(x: Tensor, axis: int, length: int) -> Tensor:
@@ -65,3 +78,32 @@ def by_rows(function: Callable[..., Tensor], size: int, x: Tensor, row: Shape, *
     if x.ndim == len(row) + 1:
         return resized(function(resized(x, 0, padded), *others), 0, count)
     return apply(RESHAPE, by_rows(function, size, apply(RESHAPE, x, shape=(count, *row)), row, *others), shape=x.shape)
+
+
+def cells_in_line(x: Tensor, size: int, across_batch: bool, largest: int = _LARGEST) -> tuple[Tensor, int] | None:
+    """For a function of (batch, channels, *sides) that does not mind where a cell lies. None if the sides are round.
+
+    Returns x as (batch, channels, cells), padded, and how many of the cells are real. If the function may be taken
+    `across_batch` and the channels lie innermost, it is (cells, channels), which leaves no gaps when it is cut back.
+    """
+    sides = x.shape[:1] if across_batch and x.ndim == 2 else x.shape[2:]
+    if all(rounded(side, x, size, largest) == side for side in sides):
+        return None
+    if x.ndim > 2 and not (across_batch and x._value.strides[1] == x.dtype.itemsize):
+        count = math.prod(sides)
+        return with_sides(apply(RESHAPE, x, shape=(*x.shape[:2], count)), (_next_round(count),)), count
+    count = x.size // x.shape[1]
+    if x.ndim > 2:
+        x = apply(RESHAPE, apply(TRANSPOSE, x, axes=(0, *range(2, x.ndim), 1)), shape=(count, x.shape[1]))
+    return resized(x, 0, _next_round(count)), count
+
+
+def cells_in_place(y: Tensor, shape: Shape) -> Tensor:
+    """Undo `cells_in_line`, for a tensor that had this shape."""
+    if y.ndim > 2:
+        return apply(RESHAPE, cut_to(y, (math.prod(shape[2:]),)), shape=shape)
+    rows, rank = cut_to(y, (math.prod(shape) // shape[1], shape[1])), len(shape)
+    if rank == 2:
+        return rows
+    channels_last = apply(RESHAPE, rows, shape=(shape[0], *shape[2:], shape[1]))
+    return apply(TRANSPOSE, channels_last, axes=(0, rank - 1, *range(1, rank - 1)))

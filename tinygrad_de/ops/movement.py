@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from tinygrad_de.ops.primitive import Shape, Spec, define, define_write, like_fi
 
 LARGE = 1 << 14
 """From this many elements on, copying a tensor to change a part of it takes longer than avoiding the copy."""
+_LONG_ROW = 16
 
 
 def _to_shape(x: Spec, shape: Shape, **_: Any) -> Spec:
@@ -69,13 +71,27 @@ def zeros_like(m: Any, g: Array, shape: Shape) -> Array:
     return m.broadcast(m.literal(value=0, dtype=g.dtype, device=device_of(g)), shape=shape)
 
 
+def _margins(starts: Shape, steps: Shape, inner: Shape, shape: Shape) -> list[tuple[slice, ...]] | None:
+    """The slabs around a box that fills most of an array. None for any other part, around which all is cleared."""
+    if set(steps) != {1} or 2 * math.prod(inner) < math.prod(shape) or inner[-1] < min(shape[-1], _LONG_ROW):
+        return None
+    margins = []
+    for axis, (start, size, whole) in enumerate(zip(starts, inner, shape)):
+        spans = [(low, high) for low, high in ((0, start), (start + size, whole)) if low < high]
+        margins += [(*[slice(None)] * axis, slice(*span)) for span in spans]
+    return margins
+
+
 def _embed(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
     if x.shape == shape:  # At most it is reversed.
         return x[slice_key(starts, steps, shape)]
     order = range(x.ndim) if x.flags.c_contiguous else sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
-    result = xp.zeros([shape[axis] for axis in order], x.dtype)  # In half the time of `zeros_like`.
+    margins = _margins(starts, steps, x.shape, shape) if xp is np and x.size >= LARGE else None
+    result = (xp.empty if margins else xp.zeros)([shape[axis] for axis in order], x.dtype)
     result = result if x.flags.c_contiguous else result.transpose([order.index(axis) for axis in range(x.ndim)])
     result[slice_key(starts, steps, x.shape)] = x
+    for margin in margins or ():
+        result[margin] = 0
     return result
 
 

@@ -24,7 +24,7 @@ from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.shortcuts import affine, contracted
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
-from tinygrad_de.native.rounding import round_sides, with_sides
+from tinygrad_de.native.rounding import cut_to, round_sides, with_sides
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Padding,
@@ -258,7 +258,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         found = _plan(name, rank, "all", x.shape, weight.shape, None, groups, *options).geometry
         options = (stride, found.widths, dilation, None)
         y = _convolve_natively(with_sides(x, sides), weight, bias, name, rank, options, groups)
-        return with_sides(y, found.positions)
+        return cut_to(y, found.positions)
 
     return named(name, conv)
 

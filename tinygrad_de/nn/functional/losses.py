@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from tinygrad_de.arrays.arguments import as_count, fits, replaced
 from tinygrad_de.arrays.elementwise import ceil, clip, exp, floor, log, log1p, maximum, where
+from tinygrad_de.arrays.shaping import with_shape
 from tinygrad_de.engine.dispatch import apply, scalar
 from tinygrad_de.engine.dtypes import INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_OPS, MANY_PASSES, MANY_STEPS, as_input, native
+from tinygrad_de.native import MANY_PASSES, MANY_STEPS, as_input, native
 from tinygrad_de.native.primitives import apply_to_any
-from tinygrad_de.native.rounding import resized, rounded
+from tinygrad_de.native.rounding import cells_in_line, resized
 from tinygrad_de.nn.functional.activations import softplus_pair
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, floats, one_of
 from tinygrad_de.nn.functional.reducing import REDUCTIONS, reduced, total, with_target
@@ -225,8 +227,23 @@ def _surprisals(x: Tensor, axis: int) -> Tensor:
     return log1p(others + (apply(SUM, largest, axes=(axis,), keepdims=True) - 1)) - shifted
 
 
+def _at_round_size(
+    loss: Callable[..., Tensor], size: int, x: Tensor, target: Tensor, weight: Any, ignore_index: Any, *options: Any
+) -> Tensor:
+    """A loss that is native from `size` on. With integer labels, it gets more cells, which are ignored."""
+    weight = None if weight is None else as_tensor(weight)
+    has_labels = target.dtype == INT64 and type(ignore_index) is int and target.shape == x.shape[:1] + x.shape[2:]
+    line = cells_in_line(x, size, across_batch=True) if has_labels else None
+    if line is None:
+        return loss(x, target, weight, ignore_index, *options)
+    x, count = line
+    *lead, padded = replaced(x.shape, 1)
+    labels = resized(with_shape(target, (*lead, count)) - ignore_index, -1, padded) + ignore_index
+    losses = loss(x, labels, weight, ignore_index, *options)
+    return with_shape(resized(losses, -1, count), target.shape) if losses.ndim else losses
+
+
 @composite
-@native(MANY_PASSES)
 def nll_loss(
     x: TensorLike,
     target: TensorLike,
@@ -235,7 +252,12 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """-weight[target] x[target] for log-probabilities x of shape (batch, classes, ...). See `cross_entropy`."""
-    return _label_loss("nll_loss", -floats(x)[0], as_tensor(target), weight, ignore_index, reduction)
+    return _at_round_size(_nll_loss, MANY_PASSES, floats(x)[0], as_tensor(target), weight, ignore_index, reduction)
+
+
+@native(MANY_PASSES)
+def _nll_loss(x: Tensor, target: Tensor, weight: TensorLike | None, ignore_index: int, reduction: str) -> Tensor:
+    return _label_loss("nll_loss", -x, target, weight, ignore_index, reduction)
 
 
 @native(MANY_STEPS)
@@ -276,10 +298,4 @@ def cross_entropy(
     (x,), target = floats(x), as_tensor(target)
     check_fraction("cross_entropy", "label_smoothing", label_smoothing)
     smoothing = as_input(label_smoothing, x) if label_smoothing else None
-    if x.ndim == 2 and target.shape == x.shape[:1] and target.dtype == INT64 and type(ignore_index) is int:
-        rows, padded = len(x), rounded(len(x), x, MANY_OPS)
-        if padded > rows:  # The rows that are added are ignored.
-            x, target = resized(x, 0, padded), resized(target - ignore_index, 0, padded) + ignore_index
-            losses = _cross_entropy(x, target, weight, ignore_index, reduction, smoothing)
-            return resized(losses, 0, rows) if losses.ndim else losses
-    return _cross_entropy(x, target, weight, ignore_index, reduction, smoothing)
+    return _at_round_size(_cross_entropy, MANY_STEPS, x, target, weight, ignore_index, reduction, smoothing)

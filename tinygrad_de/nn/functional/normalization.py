@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.arrays.arguments import as_count
-from tinygrad_de.arrays.elementwise import maximum, sqrt
+from tinygrad_de.arrays.creation import positions
+from tinygrad_de.arrays.elementwise import maximum, sqrt, where
 from tinygrad_de.arrays.linalg import norm
 from tinygrad_de.cpython import resumed
-from tinygrad_de.engine.dispatch import apply
-from tinygrad_de.engine.dtypes import FLOAT64
+from tinygrad_de.engine.dispatch import apply, scalar
+from tinygrad_de.engine.dtypes import FLOAT64, INT64
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import MANY_OPS, MANY_PASSES, as_input, native
-from tinygrad_de.native.rounding import by_rows
+from tinygrad_de.native.rounding import by_rows, cells_in_line, cells_in_place
 from tinygrad_de.nn.functional.arguments import Sizes, check_shape, floats
 from tinygrad_de.nn.joined import ALONE, joined, unchanged
 from tinygrad_de.ops import Shape
@@ -27,6 +28,7 @@ from tinygrad_de.transforms.attaching import attach
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
 _TINY = 1e-60
+_LARGEST_PADDED = 1 << 22  # Batch and group norms take several times as long to plan as other functions.
 
 
 def _mean(x: Tensor, axes: Shape) -> Tensor:
@@ -51,39 +53,49 @@ def _mean_square(x: Tensor, axes: Shape, eps: float) -> Tensor:
     return attach("mean_square", [_mean(wide * wide, axes)], [x], rule)[0]
 
 
-def _moments(x: Tensor, axes: Shape, eps: float) -> list[Tensor]:
-    """The mean and the biased variance, in float64."""
+def _moments(x: Tensor, axes: Shape, eps: float, length: Tensor | None) -> list[Tensor]:
+    """The mean and the biased variance, in float64. Beyond `length`, the last of the axes is padded with zeros."""
+    # Each mean is then too small by one factor.
+    factors = [] if length is None else [x.shape[axes[-1]] / length.astype(FLOAT64)]
+
+    def unpadded(deviations: Tensor) -> Tensor:
+        return deviations if length is None else where(positions(x, axes[-1]) < length, deviations, 0)
+
     if x.dtype == FLOAT64 or not x.size:
-        mean = x.mean(axis=axes, keepdims=True)
-        return [mean.astype(FLOAT64), _mean_square(x - mean, axes, eps)]
+        mean = math.prod(factors, start=x.mean(axis=axes, keepdims=True))
+        return [mean.astype(FLOAT64), math.prod(factors, start=_mean_square(unpadded(x - mean), axes, eps))]
     # One pass gives both. Measured from one of the elements, they cancel far fewer bits than float64 has to spare.
     data = x.detach()
     first = data[tuple([slice(1) if axis in axes else slice(None) for axis in range(x.ndim)])]
     origin = apply(SUM, first, axes=axes, keepdims=True)  # As a sum, it is drawn like the other statistics.
-    wide = (data * 0.5 - origin * 0.5).astype(FLOAT64)  # Halves, since a whole difference could overflow.
-    shift = 2 * _mean(wide, axes)
+    wide = unpadded(data * 0.5 - origin * 0.5).astype(FLOAT64)  # Halves, since a whole difference could overflow.
+    shift = 2 * math.prod(factors, start=_mean(wide, axes))
 
-    def of_mean(grads: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        return [(grads[0] * (outputs[0].size / inputs[0].size)).astype(inputs[0].dtype).broadcast_to(inputs[0].shape)]
+    def of_mean(grads: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Any]:
+        (grad,), (x, *factors) = grads, inputs
+        share = math.prod(factors, start=grad * (grad.size / x.size))
+        return [share.astype(x.dtype).broadcast_to(x.shape), *[None for _ in factors]]
 
-    def of_variance(grads: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        (grad,), (x, mean) = grads, inputs
+    def of_variance(grads: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Any]:
+        (grad,), (x, mean, *factors) = grads, inputs
         rounded = mean.astype(x.dtype)  # The mean's share makes up for this rounding.
-        return [_square_gradient(grad, x - rounded, outputs[0], eps), 2 * grad * (rounded - mean)]
+        own = _square_gradient(math.prod(factors, start=grad), x - rounded, outputs[0], eps)
+        return [own, 2 * grad * (rounded - mean), *[None for _ in factors]]
 
-    (mean,) = attach("mean", [origin + shift], [x], of_mean)
-    return [mean, *attach("variance", [4 * _mean(wide * wide, axes) - shift * shift], [x, mean], of_variance)]
+    (mean,) = attach("mean", [origin + shift], [x, *factors], of_mean)
+    variance = 4 * math.prod(factors, start=_mean(wide * wide, axes)) - shift * shift
+    return [mean, *attach("variance", [variance], [x, mean, *factors], of_variance)]
 
 
 def _standardize(
-    x: Tensor, average: Callable[[Tensor], Tensor], axes: Shape, eps: float
+    x: Tensor, average: Callable[[Tensor], Tensor], axes: Shape, eps: float, length: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`centred, drift, scale`, such that the result is (centred - drift) scale; then the mean and the biased variance.
 
     Statistics are taken over `axes`, and then passed through `average`. The drift is what rounding takes from the mean,
     and carries its gradient. Through `centred`, that gradient would take one more pass over the data.
     """
-    mean, variance = _moments(x, axes, eps)
+    mean, variance = _moments(x, axes, eps, length)
     if average is not unchanged:
         own, mean = mean, average(mean)
         variance = average(variance + (own - mean) * (own - mean))
@@ -114,7 +126,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _batch_norm(
-    x: Tensor, statistics: list[Any], weight: Any, bias: Any, training: bool, momentum: Any, eps: float
+    x: Tensor, length: Any, statistics: list[Any], weight: Any, bias: Any, training: bool, momentum: Any, eps: float
 ) -> tuple[Tensor, list[Tensor]]:
     """The result and, in training, the next value of each of the running `statistics` that is not None."""
     mean, variance, weight, bias = _aligned(
@@ -140,13 +152,22 @@ def _batch_norm(
         )
     if any(running is not None and not isinstance(running, Tensor) for running in statistics):
         raise TypeError("batch_norm: training updates the running statistics, so make them with td.Tensor")
-    centred, drift, scale, mean, variance = _standardize(x, join, (0, *range(2, x.ndim)), eps)
+    axes = (0, *range(2, x.ndim))
+    centred, drift, scale, mean, variance = _standardize(x, join, axes, eps, length)
+    if length is not None:
+        count = (length * (count // x.shape[axes[-1]])).astype(x.dtype)
     pairs = zip(statistics, (mean, variance * (count / (count - 1))))
     updates = [old * (1 - momentum) + latest.reshape(-1) * momentum for old, latest in pairs if old is not None]
     return _per_channel(centred, drift, scale, weight, bias), [update.detach() for update in updates]
 
 
 _batch_norm_alone = native(MANY_OPS)(_batch_norm)
+
+
+def _in_line(x: Tensor, across_batch: bool) -> tuple[Tensor, Tensor | None]:
+    """x at a round size with its real length, or else as it is."""
+    line = cells_in_line(x, MANY_OPS, across_batch, _LARGEST_PADDED)
+    return (x, None) if line is None else (line[0], scalar(line[1], INT64))
 
 
 def _channels(operation: str, x: Tensor) -> Shape:
@@ -178,11 +199,13 @@ def batch_norm(
     Training also moves the running statistics, if given, by `momentum` towards the mean and the unbiased variance.
     """
     (x,) = floats(x)
-    statistics, compute = [running_mean, running_var], _batch_norm_alone if resumed(joined) is ALONE else _batch_norm
-    y, updates = compute(x, statistics, weight, bias, training, as_input(momentum, x) if training else 0, eps)
+    statistics, is_alone = [running_mean, running_var], resumed(joined) is ALONE
+    cells, length = _in_line(x, across_batch=True) if is_alone else (x, None)
+    compute, momentum = _batch_norm_alone if is_alone else _batch_norm, as_input(momentum, x) if training else 0
+    y, updates = compute(cells, length, statistics, weight, bias, training, momentum, eps)
     for running, update in zip([running for running in statistics if isinstance(running, Tensor)], updates):
         running.assign(update)
-    return y
+    return y if length is None else cells_in_place(y, x.shape)
 
 
 @native(MANY_OPS)
@@ -228,7 +251,6 @@ def rms_norm(
 
 
 @composite
-@native(MANY_OPS)
 def group_norm(
     x: TensorLike, num_groups: int, weight: TensorLike | None = None, bias: TensorLike | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -237,13 +259,21 @@ def group_norm(
     (channels,) = _channels("group_norm", x)
     if channels % as_count("group_norm", "num_groups", num_groups):
         raise ValueError(f"group_norm: the {channels} channels of {x.shape} do not divide into {num_groups} groups")
+    cells, length = _in_line(x, across_batch=False)
+    y = _group_norm(cells, length, num_groups, weight, bias, eps)
+    return y if length is None else cells_in_place(y, x.shape)
+
+
+@native(MANY_OPS)
+def _group_norm(x: Tensor, length: Tensor | None, num_groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    channels = x.shape[1]
 
     def over_groups(means: Tensor) -> Tensor:
         """Only the channels' means are regrouped, so the data may have its channels innermost."""
         grouped = means.reshape((len(x), num_groups, channels // num_groups))
         return grouped.mean(axis=2, keepdims=True).broadcast_to(grouped.shape).reshape(means.shape)
 
-    centred, drift, scale, _, _ = _standardize(x, over_groups, tuple(range(2, x.ndim)), eps)
+    centred, drift, scale, _, _ = _standardize(x, over_groups, tuple(range(2, x.ndim)), eps, length)
     return _per_channel(
         centred, drift, scale, *_aligned("group_norm", (channels,), x.ndim - 2, weight=weight, bias=bias)
     )

@@ -14,7 +14,7 @@ from tinygrad_de.arrays.shaping import along
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike
 from tinygrad_de.native import WINDOWED, native
-from tinygrad_de.native.rounding import round_sides, with_sides
+from tinygrad_de.native.rounding import cut_to, round_sides, with_sides
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Padding,
@@ -99,7 +99,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
             return _largest(x, widths, windows)
         span = spans(windows["sizes"], windows["dilations"])
         counts = window_counts(name, x.shape[-rank:], widths, span, windows["strides"])
-        return with_sides(_largest(with_sides(x, sides), widths, windows), counts)
+        return cut_to(_largest(with_sides(x, sides), widths, windows), counts)
 
     return named(name, max_pool)
 

@@ -1,5 +1,6 @@
 """Upsampling and downsampling: one axis at a time, or by trading channels for cells."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.arrays.conversion import copy
+from tinygrad_de.arrays.indexing import take
 from tinygrad_de.arrays.joining import repeat
 from tinygrad_de.arrays.shaping import moveaxis
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native.rounding import cut_to, round_sides, rounded, with_sides
 from tinygrad_de.nn.functional.arguments import Sizes, floats, one_of, per_axis, spread
 from tinygrad_de.nn.functional.pooling import adaptive_pool
 from tinygrad_de.ops.reduction import SUM
@@ -28,14 +31,16 @@ def cubic_pieces(distance: Any) -> tuple[Any, Any]:
     return near, a * (((distance - 5) * distance + 8) * distance - 4)
 
 
-def _resize(x: Tensor, axis: int, size: int, scale: float | None, mode: str, align_corners: bool) -> Tensor:
-    extent, lead, cells = x.shape[axis], [slice(None)] * axis, np.arange(size)
+def _sources(extent: int, size: int, scale: float | None, mode: str, align_corners: bool) -> int | list[np.ndarray]:
+    """How often each cell is repeated; or else the cells that each new one is made of, and their shares if several."""
+    is_multiple = mode.startswith("nearest") and size % extent == 0 and scale in (None, size // extent)
+    if size == extent or is_multiple:
+        return size // extent
+    cells = np.arange(size)
     if mode.startswith("nearest"):
-        if size % extent == 0 and scale in (None, size // extent):
-            return repeat(x, size // extent, axis)
         centres = cells + 0.5 * (mode == "nearest-exact")
         source = centres * extent // size if scale is None else np.floor(centres / scale + 1e-9)
-        return x[(*lead, np.minimum(source.astype(np.int64), extent - 1))]
+        return [np.minimum(source.astype(np.int64), extent - 1)]
     if align_corners:
         source = cells * (extent - 1) / max(size - 1, 1)
     else:
@@ -43,13 +48,35 @@ def _resize(x: Tensor, axis: int, size: int, scale: float | None, mode: str, ali
     taps = np.floor(source)[:, None] + (np.arange(-1, 3) if mode == "bicubic" else np.arange(2))
     distance = abs(taps - source[:, None])
     shares = np.where(distance <= 1, *cubic_pieces(distance)) if mode == "bicubic" else 1 - distance
-    shares = shares[(..., *[None] * (x.ndim - axis - 1))]
-    taken = x[(*lead, np.clip(taps, 0, extent - 1).astype(np.int64))]
-    return (taken * Tensor(shares, dtype=x.dtype, device=x.device)).sum(axis=axis + 1)
+    return [np.clip(taps, 0, extent - 1).astype(np.int64), shares]
+
+
+@functools.lru_cache(maxsize=256)
+def _padded_sources(padded: int, *arguments: Any) -> int | list[np.ndarray]:
+    """The `_sources` of `padded` cells. Those that are added repeat the last."""
+    found = _sources(*arguments)
+    return found if isinstance(found, int) else [table.take(np.arange(padded), 0, mode="clip") for table in found]
+
+
+def _as_inputs(sources: int | list[np.ndarray], x: Tensor) -> int | list[Tensor]:
+    if isinstance(sources, int):
+        return sources
+    return [Tensor(table, dtype=dtype, device=x.device) for table, dtype in zip(sources, (None, x.dtype))]
+
+
+@native(WINDOWED)
+def _resample(x: Tensor, sources: list[int | list[Tensor]]) -> Tensor:
+    for axis, own in enumerate(sources, 2):
+        if isinstance(own, int):
+            x = repeat(x, own, axis) if own > 1 else x
+            continue
+        trailing, x = (1,) * (x.ndim - axis - 1), take(x, own[0], axis)
+        for shares in own[1:]:
+            x = (x * shares.reshape(shares.shape + trailing)).sum(axis=axis + 1)
+    return x
 
 
 @composite
-@native(WINDOWED)
 def interpolate(
     x: TensorLike,
     size: Sizes | None = None,
@@ -83,10 +110,11 @@ def interpolate(
         return adaptive_pool("interpolate", SUM, x, sizes)
     if sizes == x.shape[2:]:
         return copy(x)
-    for axis, (count, scale) in enumerate(zip(sizes, scales), 2):
-        if count != x.shape[axis]:
-            x = _resize(x, axis, count, scale, mode, bool(align_corners))
-    return x
+    sources = [
+        _as_inputs(_padded_sources(rounded(count, x, WINDOWED), extent, count, scale, mode, bool(align_corners)), x)
+        for extent, count, scale in zip(x.shape[2:], sizes, scales)
+    ]
+    return cut_to(_resample(with_sides(x, round_sides(x, rank, WINDOWED) or ()), sources), sizes)
 
 
 @composite
