@@ -151,6 +151,14 @@ def test_eager_layers_of_sequences_need_few_plans_for_many_lengths(plans):
     assert len(plans) == 3
 
 
+def test_eager_segment_sums_need_one_plan_for_many_sizes(plans):
+    random = np.random.default_rng(0)
+    for count, size in zip(range(1030, 1250, 20), range(161, 190), strict=False):
+        data, ids = random.integers(9, size=(count, 70)).astype("float32"), random.integers(size, size=count)
+        np.testing.assert_array_equal(td.segment_sum(data, ids, size).numpy(), np.eye(size)[ids].T @ data)
+    assert len(plans) == 1
+
+
 def test_general_code_names_a_bad_index(monkeypatch):
     only_general_code(monkeypatch)
     for rows in (7, 9):

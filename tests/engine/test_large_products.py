@@ -10,7 +10,7 @@ from tinygrad_de.compiler.cpu import machine_code, matrices
 from tinygrad_de.engine.tensor import wrap
 from tinygrad_de.machine import threads
 from tinygrad_de.ops import blas
-from tinygrad_de.ops.large import product_by_numpy
+from tinygrad_de.ops.large import ON_LARGE, product_by_numpy
 
 LAYOUTS = [lambda x: x, lambda x: x.mT.copy().mT, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[..., ::-1, :]]
 SIZES = [((301, 257), (257, 190)), ((17, 5000), (5000, 40)), ((2, 700), (700, 2001)), ((6, 90, 70), (6, 70, 130))]
@@ -37,7 +37,7 @@ def test_any_sizes_and_layouts_give_the_product_with_or_without_a_bias(seed):
     random = np.random.default_rng(seed)
     for _ in range(25):
         rows, terms, columns = random.choice([1, 2, 4, 5, 7, 8, 15, 16, 17, 31, 33, 70, 300, 1100], 3)
-        lead, dtype = [(), (), (1,), (2,), (5,)][random.integers(5)], ["float32", "float64"][seed % 2]
+        lead, dtype = [(), (), (1,), (2,), (5,), (2, 3), (5, 2)][random.integers(7)], ["float32", "float64"][seed % 2]
         rows = min(rows, 70) if lead else rows
         a, b = (
             LAYOUTS[random.integers(4)](random.integers(-9, 9, (*lead, *shape)).astype(dtype))
@@ -45,6 +45,15 @@ def test_any_sizes_and_layouts_give_the_product_with_or_without_a_bias(seed):
         )
         bias = random.integers(9, size=columns).astype(dtype) if random.integers(2) else None
         np.testing.assert_array_equal(matrices.product(a, b, bias), product_by_numpy(a, b, bias), strict=True)
+
+
+@pytest.mark.parametrize("queries", [1, 50])
+def test_the_heads_of_a_batch_are_multiplied_where_they_lie(queries, monkeypatch):
+    random, seen = np.random.default_rng(0), []
+    query, key = (random.integers(-9, 9, (3, n, 4, 64)).astype("float32").swapaxes(1, 2) for n in (queries, 400))
+    monkeypatch.setattr(ON_LARGE, "product", lambda a, b: seen.append(b) or matrices.product(a, b))
+    np.testing.assert_array_equal((wrap(query) @ wrap(key).mT).numpy(), query @ key.mT)
+    assert [np.shares_memory(b, key) for b in seen] == [True]
 
 
 def test_new_sizes_need_no_new_code(monkeypatch):

@@ -133,6 +133,8 @@ def notify(event: str, subject: Any) -> None:
 def call_in_scope(kind: str, subject: Any, function: Callable[..., R], args: Any, kwargs: Any) -> R:
     """Call a function so that the nodes it makes know where they come from."""
     mode = current_mode()
+    if mode.plain and not mode.recording:  # It will make none.
+        return function(*args, **kwargs)
     token = MODE.set(Mode(mode.recording, mode.trace, mode.observers, (mode.scope, kind, subject)))
     try:
         if not mode.observers:

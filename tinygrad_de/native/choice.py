@@ -37,6 +37,7 @@ PATIENCE = 8
 """How often an exact function runs on NumPy for the same shapes before it is compiled."""
 
 _ATOMS = frozenset({int, float, bool, str, type(None)})
+_INTEGERS = frozenset({int})
 
 
 def native(
@@ -128,6 +129,8 @@ def _describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bo
             tensors.append(item)
         elif kind in _ATOMS:
             key += kind, item or repr(item)  # Equality alone would confuse 1, 1.0 and True, or 0.0 and -0.0.
+        elif kind is tuple and _INTEGERS.issuperset(map(type, item)):  # Such as a shape.
+            key.append(item)
         elif kind is tuple or kind is list or kind is dict:
             key += kind, tuple(item) if kind is dict else len(item)
             if not _describe(item.values() if kind is dict else item, key, tensors):

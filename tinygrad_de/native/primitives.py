@@ -18,6 +18,7 @@ from tinygrad_de.engine.sweep import ON_TENSORS, Namespace, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.native.choice import native
 from tinygrad_de.native.layouts import lie_alike
+from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.ops import DType, Primitive, Shape
 from tinygrad_de.ops import elementwise as ops
 from tinygrad_de.ops.indexing import GATHER, MANY_TERMS, SCATTER, piles_up
@@ -26,6 +27,7 @@ from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
 
 _FEWEST = ONE_PASS // 8
 _MANY_ROWS = 1 << 16  # In elements. NumPy would take as long to scatter them as it takes to plan.
+_MOST_PADDED = 1 << 18
 _MOST_PARTS, _MOST_SHAPES = 64, 8  # Each shape is a kernel to compile.
 
 # IEEE arithmetic defines these to the last bit.
@@ -122,8 +124,19 @@ def scatter(values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
     is_large = is_large and type(rows) is ndarray is type(index._value)
     # Compiled code adds the most terms in float64 by itself.
     if is_large and (index._value.size > MANY_TERMS or not piles_up(np, rows, index._value, combine)):
-        return _by(apply_planned, SCATTER, values, index, size=size, combine=combine)
+        return _by(_at_round_sizes, SCATTER, values, index, size=size, combine=combine)
     return apply(SCATTER, values, index, size=size, combine=combine)
+
+
+def _at_round_sizes(op: Primitive, values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
+    """A scatter into more rows, and of more zeros if they take little copying."""
+    count, row = index.size, values.shape[index.ndim :]
+    padded = rounded(count, values, 0, _MOST_PADDED) if combine == "add" else count
+    if padded > count:
+        values, index = apply(RESHAPE, values, shape=(count, *row)), apply(RESHAPE, index, shape=(count,))
+        values, index = resized(values, 0, padded), resized(index, 0, padded)
+    result = apply_planned(op, values, index, size=rounded(size, values, 0, math.inf), combine=combine)
+    return resized(result, 0, size)
 
 
 def _by(natively: Callable[..., Tensor], op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor:

@@ -38,7 +38,7 @@ class _Product(NamedTuple):
     result_axes: Shape | None
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def _as_product(labels: Labels, a: Shape, b: Shape, a_strides: Shape, b_strides: Shape) -> _Product:
     # Axes merge in the memory order of the larger input, which can then often be used without a copy.
     left, right = _outermost_first(labels[0], a, a_strides), _outermost_first(labels[1], b, b_strides)
@@ -47,10 +47,13 @@ def _as_product(labels: Labels, a: Shape, b: Shape, a_strides: Shape, b_strides:
     size_of = dict(zip(labels[0] + labels[1], a + b)).__getitem__
     stacked, rows, summed, columns = groups
     layers, height, terms, width = [math.prod(map(size_of, group)) for group in groups]
-    lead = (layers,) if stacked else ()
+    lead: Shape = (layers,) if stacked else ()
+    if len(stacked) > 1:  # Such as a batch and its heads. Joining them could take a copy of both inputs.
+        outer = size_of(stacked[0])
+        lead = (outer, layers // outer) if 1 < outer < layers else lead
 
     def merges(first: Shape, second: Shape) -> bool:
-        return len(stacked) > 1 or len(first) != 1 or len(second) != 1
+        return len(stacked) > len(lead) or len(first) != 1 or len(second) != 1
 
     return _Product(
         swap,

@@ -12,7 +12,7 @@ ONE_PASS = 1 << 17
 
 
 def product_by_numpy(a: Array, b: Array, bias: Array | None = None) -> Array:
-    """a @ b + bias, for two matrices or two equally long stacks of them, and one row."""
+    """a @ b + bias, for two matrices or two stacks of them with the same one or two leading axes, and one row."""
     result = a * b if a.shape[-1] == 1 else a @ b
     return result if bias is None else np.add(result, bias, result)
 
