@@ -159,6 +159,15 @@ def test_eager_segment_sums_need_one_plan_for_many_sizes(plans):
     assert len(plans) == 1
 
 
+@pytest.mark.parametrize(("rows", "row"), [((1030,), (70,)), ((37, 45), (3, 17)), ((70_001,), ()), ((4200,), (17,))])
+def test_a_segment_sum_gives_the_same_bits_once_its_sizes_keep_coming(rows, row, plans):
+    random = np.random.default_rng(0)
+    data, ids = random.normal(size=rows + row).astype("float32"), random.integers(261, size=rows)
+    first, *others = [td.segment_sum(wrap(np.asfortranarray(data)), ids, 261).numpy() for _ in range(12)]
+    assert len(plans) == (1 if rows == (4200,) else 2)  # Padding would change the dtype in which that one is added.
+    np.testing.assert_array_equal(others, [first] * 11)
+
+
 def test_general_code_names_a_bad_index(monkeypatch):
     only_general_code(monkeypatch)
     for rows in (7, 9):

@@ -12,9 +12,8 @@ from tinygrad_de.compiler.fusion import Timeline, new_view
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import DType, Shape
-from tinygrad_de.ops.indexing import MANY_TERMS, scatter_start
+from tinygrad_de.ops.indexing import may_pile_up, scatter_start
 from tinygrad_de.ops.movement import EMBED
-from tinygrad_de.ops.reduction import LONG
 
 _SIDE_BY_SIDE = 4
 WORTH_A_BORDER = 1 << 18
@@ -70,7 +69,7 @@ class Scattered(NamedTuple):
         """
         adding = [piece for piece in self.pieces if piece.row is not None and piece.combine == "add"]
         terms = sum(math.prod([piece.value.shape[axis] for axis in piece.colliding]) for piece in adding)
-        return terms > MANY_TERMS or (terms > LONG and terms > 16 * self.shape[0])
+        return bool(adding) and may_pile_up(terms, self.shape[0])
 
     def store(self, timeline: Timeline, device: str, order: Sequence[int] | None = None) -> Value:
         dtype = self.pieces[0].value.expression.dtype

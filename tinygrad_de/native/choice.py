@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -97,6 +97,13 @@ def as_input(number: Any, x: Tensor) -> Any:
     if type(number) is float and type(x._value) is ndarray and current_mode().plain:
         return scalar(number, x._value.dtype)
     return number
+
+
+def keeps_coming(*key: Hashable) -> bool:
+    """Count a call. It may only choose between ways that give the same bits."""
+    entry = _entry(key)
+    entry.calls += 1
+    return entry.calls > PATIENCE
 
 
 def _first_size(arguments: Iterable[Any]) -> int:

@@ -16,18 +16,17 @@ from tinygrad_de.engine.graph import Node
 from tinygrad_de.engine.modes import call_own_code, current_mode
 from tinygrad_de.engine.sweep import ON_TENSORS, Namespace, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
-from tinygrad_de.native.choice import native
+from tinygrad_de.native.choice import keeps_coming, native
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.ops import DType, Primitive, Shape
 from tinygrad_de.ops import elementwise as ops
-from tinygrad_de.ops.indexing import GATHER, MANY_TERMS, SCATTER, piles_up
+from tinygrad_de.ops.indexing import GATHER, MANY_TERMS, SCATTER, may_pile_up, piles_up
 from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
 from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
 
 _FEWEST = ONE_PASS // 8
 _MANY_ROWS = 1 << 16  # In elements. NumPy would take as long to scatter them as it takes to plan.
-_MOST_PADDED = 1 << 18
 _MOST_PARTS, _MOST_SHAPES = 64, 8  # Each shape is a kernel to compile.
 
 # IEEE arithmetic defines these to the last bit.
@@ -129,13 +128,13 @@ def scatter(values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
 
 
 def _at_round_sizes(op: Primitive, values: Tensor, index: Tensor, size: int, combine: str) -> Tensor:
-    """A scatter into more rows, and of more zeros if they take little copying."""
+    """Until its sizes keep coming, a scatter has more rows and adds more zeros. That changes no bit of a sum."""
     count, row = index.size, values.shape[index.ndim :]
-    padded = rounded(count, values, 0, _MOST_PADDED) if combine == "add" else count
-    if padded > count:
-        values, index = apply(RESHAPE, values, shape=(count, *row)), apply(RESHAPE, index, shape=(count,))
-        values, index = resized(values, 0, padded), resized(index, 0, padded)
-    result = apply_planned(op, values, index, size=rounded(size, values, 0, math.inf), combine=combine)
+    values, index = wrap(values._value.reshape(count, *row)), wrap(index._value.reshape(count))
+    terms, rows = rounded(count, values, 0) if combine == "add" else count, rounded(size, values, 0, math.inf)
+    if keeps_coming(op, count, size, row) or may_pile_up(terms, rows) != may_pile_up(count, size):
+        return apply_planned(op, values, index, size=size, combine=combine)
+    result = apply_planned(op, resized(values, 0, terms), resized(index, 0, terms), size=rows, combine=combine)
     return resized(result, 0, size)
 
 

@@ -50,6 +50,11 @@ def piles_up(xp: Any, values: Array, index: Array, combine: str) -> bool:
     return bool(long and xp.bincount(index.reshape(-1)).max() > LONG)
 
 
+def may_pile_up(terms: int, size: int) -> bool:
+    """As `piles_up`, from sizes alone. Compiled code then adds in float64."""
+    return terms > MANY_TERMS or (terms > LONG and terms > 16 * size)
+
+
 def _scatter(xp: Any, values: Array, index: Array, size: int, combine: str) -> Array:
     if piles_up(xp, values, index, combine):
         return _scatter(xp, values.astype(np.float64), index, size, combine).astype(values.dtype)
