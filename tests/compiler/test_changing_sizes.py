@@ -112,6 +112,7 @@ def plans(monkeypatch):
     """The list grows by one for each plan of an eager function."""
     made, compile_strided = [], forms.compile_strided
     choice._entry.cache_clear()
+    choice._counter.cache_clear()
     monkeypatch.setattr(forms, "compile_strided", lambda *x, **y: made.append(1) or compile_strided(*x, **y))
     return made
 

@@ -240,7 +240,7 @@ def test_an_exact_function_is_compiled_only_for_shapes_that_keep_coming():
 def test_eager_training_is_the_same_to_the_bit_with_and_without_the_switch(make, monkeypatch):
     def train(patience):
         monkeypatch.setattr(choice, "PATIENCE", patience)
-        choice._entry.cache_clear()
+        choice._counter.cache_clear()
         updates._entry.cache_clear()
         td.manual_seed(0)
         model = td.nn.Sequential(td.nn.Linear(19, 21), td.nn.Dropout(0.3), td.nn.Linear(21, 2))

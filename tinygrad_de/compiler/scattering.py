@@ -63,10 +63,6 @@ class Scattered(NamedTuple):
         return solid and len(self.pieces) == 1 and math.prod(piece.value.shape) >= WORTH_A_BORDER
 
     def _may_pile_up(self) -> bool:
-        """Whether enough terms could land on one element for a float32 sum to drift. The indices are not known yet.
-
-        Few rows cost little in float64, and are the likeliest to get many terms, so they change over sooner.
-        """
         adding = [piece for piece in self.pieces if piece.row is not None and piece.combine == "add"]
         terms = sum(math.prod([piece.value.shape[axis] for axis in piece.colliding]) for piece in adding)
         return bool(adding) and may_pile_up(terms, self.shape[0])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -15,7 +16,6 @@ from tinygrad_de.engine.modes import call_own_code, current_mode
 from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.ops import Primitive
-from tinygrad_de.programs.trees import flatten
 
 if TYPE_CHECKING:
     from tinygrad_de.native.fused import Fused
@@ -50,7 +50,7 @@ def native(
 
     Native sums and exponentials round differently from NumPy's, so shapes alone decide which runs. An `exact` function
     uses only arithmetic, square roots, comparisons and movement, which give the same bits either way. It is compiled
-    only for shapes that keep coming, or at once if a result needs a gradient, since that is a sum. A `pointwise`
+    only for shapes that keep coming, or at once if an input needs a gradient, since that is a sum. A `pointwise`
     function works element by element and never looks at a shape, so it is planned once for all shapes. Its floats may
     arrive as scalar tensors, so that new values need no plan either: check them before calling it.
     """
@@ -72,20 +72,15 @@ def native(
             for x in tensors:
                 value = x._value
                 key += (value.dtype, not value.ndim) if any_shape else (value.shape, value.strides, value.dtype)
+            if exact and not keeps_coming(*key) and not _needs_gradient(tensors):
+                return function(*args, **kwargs)
             entry = _entry(tuple(key))
-            if entry.fused is None:
-                entry.calls += 1
-                if entry.refused or (exact and entry.calls <= PATIENCE):
-                    result = function(*args, **kwargs)
-                    if entry.refused or not any(y.requires_grad for y in flatten(result)[0]):
-                        return result
+            if not entry.is_planned:
                 from tinygrad_de.native.fused import fuse
 
                 entry.fused = fuse(function, args, kwargs, exact, any_shape)
-                if entry.fused is None:
-                    entry.refused = True
-                    return function(*args, **kwargs)
-            return entry.fused(tensors)  # type: ignore[no-any-return]
+                entry.is_planned = True
+            return function(*args, **kwargs) if entry.fused is None else entry.fused(tensors)
 
         return choose
 
@@ -101,9 +96,17 @@ def as_input(number: Any, x: Tensor) -> Any:
 
 def keeps_coming(*key: Hashable) -> bool:
     """Count a call. It may only choose between ways that give the same bits."""
-    entry = _entry(key)
-    entry.calls += 1
-    return entry.calls > PATIENCE
+    return next(_counter(key)) > PATIENCE
+
+
+@functools.lru_cache(maxsize=1024)
+def _counter(key: tuple[Any, ...]) -> Iterator[int]:
+    """These are kept apart from the plans, which shapes that never come again would otherwise push out."""
+    return itertools.count(1)
+
+
+def _needs_gradient(tensors: list[Tensor]) -> bool:
+    return current_mode().recording and any(x.requires_grad for x in tensors)
 
 
 def _first_size(arguments: Iterable[Any]) -> int:
@@ -150,13 +153,15 @@ def _describe(items: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> bo
 
 
 class _Entry:
-    __slots__ = ("calls", "fused", "refused")
+    """Once it `is_planned`, it has no `fused` only if the function cannot run as native code."""
+
+    __slots__ = ("fused", "is_planned")
 
     def __init__(self) -> None:
         self.fused: Fused | None = None
-        self.calls, self.refused = 0, False
+        self.is_planned = False
 
 
-@functools.lru_cache(maxsize=768)
+@functools.lru_cache(maxsize=1536)
 def _entry(key: tuple[Any, ...]) -> _Entry:
     return _Entry()

@@ -51,7 +51,10 @@ def piles_up(xp: Any, values: Array, index: Array, combine: str) -> bool:
 
 
 def may_pile_up(terms: int, size: int) -> bool:
-    """As `piles_up`, from sizes alone. Compiled code then adds in float64."""
+    """As `piles_up`, for compiled code, which does not know the indices yet. It then adds in float64.
+
+    Few rows cost little in float64, and are the likeliest to get many terms, so they change over sooner.
+    """
     return terms > MANY_TERMS or (terms > LONG and terms > 16 * size)
 
 
