@@ -275,3 +275,17 @@ def test_gradients_whose_squares_overflow_are_still_clipped_to_the_limit(dtype, 
     weight.grad = np.array([3, 4]) * size
     optim.clip_grad_norm_(weight, 5)
     np.testing.assert_allclose(weight.grad.numpy(), [3, 4], rtol=1e-6)
+
+
+def test_a_group_reads_and_updates_like_a_dict():
+    weight = td.Tensor([1.0], requires_grad=True)
+    (group,) = optim.SGD([weight], lr=0.5).param_groups
+    assert "momentum" in group and "betas" not in group
+    assert (group.get("lr"), group.get("name", "none")) == (0.5, "none")
+    group.update({"nesterov": True, "lr": 0.25}, momentum=0.9)
+    assert dict(group) == dict(group.items())
+    assert [group[name] for name in ("nesterov", "lr", "momentum")] == [True, 0.25, 0.9]
+    for changes in ({"lr": 0.1, "momentum": -1}, {"lr": -1, "momentum": 0.5}):
+        with pytest.raises(ValueError, match="-1"):
+            group.update(changes)
+    assert (group.lr, group["momentum"]) == (0.25, 0.9)

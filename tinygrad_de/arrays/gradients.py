@@ -14,7 +14,7 @@ from tinygrad_de.engine.tensor import Tensor, TensorLike, node_of, read, wrap, w
 from tinygrad_de.engine.tracing import TraceError
 from tinygrad_de.ops import Spec
 from tinygrad_de.writes.parts import DETACHED
-from tinygrad_de.writes.ties import cut_views, tied
+from tinygrad_de.writes.ties import cut_views, history_of, tied
 
 
 class _Retained:
@@ -57,6 +57,15 @@ def set_grad(x: Tensor, gradient: TensorLike | None) -> None:
     if value is None or getattr(gradient, "_origin", None) is None or gradient._origin.source is not leaf:  # type: ignore[union-attr]
         cut_views(leaf)
     write(leaf, value)
+
+
+def assign_grad(x: Tensor, gradient: Tensor) -> None:
+    """`x.grad.assign(gradient)`, which takes far longer."""
+    leaf = x._node
+    if type(leaf) is Leaf and leaf.tracked and current_mode().plain and history_of(leaf) is None:
+        leaf._value = conformed(x, gradient, "grad")._value  # No view of it is alive, so none must be kept in step.
+    else:
+        x.grad.assign(gradient)
 
 
 class GradientHook:

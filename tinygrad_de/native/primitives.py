@@ -22,7 +22,7 @@ from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.ops import DType, Primitive, Shape
 from tinygrad_de.ops import elementwise as ops
 from tinygrad_de.ops.indexing import GATHER, MANY_TERMS, SCATTER, may_pile_up, piles_up
-from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
+from tinygrad_de.ops.large import ON_LARGE, ONE_PASS, SLOW_PASS
 from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
 
 _FEWEST = ONE_PASS // 8
@@ -55,7 +55,7 @@ def native_size(op: Primitive) -> int:
     """The number of elements from which an elementwise primitive is native."""
     if op.name in ops.TRANSCENDENTAL:
         return _FEWEST
-    return ONE_PASS // 4 if op in _SLOW_IN_NUMPY else ONE_PASS
+    return SLOW_PASS if op in _SLOW_IN_NUMPY else ONE_PASS
 
 
 def apply_pointwise(op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor:
@@ -92,7 +92,7 @@ def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
     """`apply(RESHAPE, ...)`, which transposes if the elements lie in another order."""
     value = x._value
-    if type(value) is ndarray and value.size >= ONE_PASS // 4 and not value.flags.c_contiguous and current_mode().plain:
+    if type(value) is ndarray and value.size >= SLOW_PASS and not value.flags.c_contiguous and current_mode().plain:
         try:
             value.reshape(shape, copy=False)
         except ValueError:

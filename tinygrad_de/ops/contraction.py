@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tinygrad_de.backends import Array
-from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
+from tinygrad_de.ops.large import ON_LARGE, SLOW_PASS
 from tinygrad_de.ops.primitive import Shape, Spec, define
 from tinygrad_de.ops.reduction import LONG
 
@@ -105,7 +105,7 @@ def _product_in_parts(xp: Any, a: Array, b: Array) -> Array:
 
 
 def _merged(xp: Any, x: Array, shape: Shape) -> Array:
-    may_copy_much = xp is np and x.size >= ONE_PASS // 4 and not x.flags.c_contiguous
+    may_copy_much = xp is np and x.size >= SLOW_PASS and not x.flags.c_contiguous
     return ON_LARGE.reshape(x, shape) if may_copy_much else x.reshape(shape)
 
 

@@ -9,6 +9,8 @@ from tinygrad_de.backends import Array
 
 ONE_PASS = 1 << 17
 """From this many elements on, a second core repays the call of native code for one cheap pass."""
+SLOW_PASS = ONE_PASS // 4
+"""The same for a pass that NumPy makes without vectors, such as a transposing copy."""
 
 
 def product_by_numpy(a: Array, b: Array, bias: Array | None = None) -> Array:

@@ -5,20 +5,31 @@ import math
 from collections.abc import Iterable
 
 from tinygrad_de.arrays.elementwise import add, clip, maximum, minimum, sqrt, where
+from tinygrad_de.arrays.gradients import assign_grad, gradient_cell
 from tinygrad_de.engine.dispatch import scalar
 from tinygrad_de.engine.dtypes import FLOAT64
-from tinygrad_de.engine.tensor import Tensor
+from tinygrad_de.engine.tensor import Tensor, read, wrap
 from tinygrad_de.engine.tracing import StandIn
 from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.optim.groups import checked_number, distinct_tensors
 
 
-def _gradients(operation: str, parameters: Tensor | Iterable[Tensor], name: str, limit: float) -> list[Tensor | None]:
-    """None for a parameter that could have one, but has not."""
+def _gradients(
+    operation: str, parameters: Tensor | Iterable[Tensor], name: str, limit: float
+) -> tuple[list[Tensor], list[Tensor], bool]:
+    """The parameters that have gradients, those, and whether none lacks one that could have it."""
     if not isinstance(limit, Tensor | StandIn) and limit != math.inf:
         checked_number(operation, name, limit)
-    tensors = distinct_tensors(operation, parameters)
-    return [grad for tensor in tensors if (grad := tensor.grad) is not None or tensor.requires_grad]
+    owners, grads, is_complete = [], [], True
+    for tensor in distinct_tensors(operation, parameters):
+        cell = gradient_cell(tensor)
+        value = None if cell is None else read(cell)
+        if value is None:
+            is_complete = is_complete and not tensor.requires_grad
+        elif value.size:
+            owners.append(tensor)
+            grads.append(wrap(value))
+    return owners, grads, is_complete
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
@@ -29,18 +40,16 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     >>> clip_grad_norm_([w], 5.0).item(), w.grad.tolist()
     (50.0, [3.0, 4.0])
     """
-    found = _gradients("clip_grad_norm_", parameters, "max_norm", max_norm)
+    owners, grads, is_complete = _gradients("clip_grad_norm_", parameters, "max_norm", max_norm)
     if not norm_type > 0:
         raise ValueError(f"clip_grad_norm_: norm_type must be above 0, such as 2 or math.inf, got {norm_type!r}")
-    grads = [grad for grad in found if grad is not None and grad.size]
     if not grads:
         return Tensor(0.0)
     # Where some are missing, as in a mixture of experts, each step may have others, and would need a new plan.
-    is_complete = all(grad is not None for grad in found)
     clipped = _clipped_natively if is_complete and sum(grad.size for grad in grads) >= MANY_OPS else _clipped
     norm, results = clipped(grads, max_norm if isinstance(max_norm, Tensor) else scalar(max_norm, FLOAT64), norm_type)
-    for grad, result in zip(grads, results):
-        grad.assign(result)
+    for owner, result in zip(owners, results):
+        assign_grad(owner, result)
     return norm.astype(grads[0].dtype)
 
 
@@ -74,6 +83,6 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     >>> w.grad.tolist()
     [-1.0, 0.5]
     """
-    for grad in _gradients("clip_grad_value_", parameters, "clip_value", clip_value):
-        if grad is not None:
-            grad.assign(clip(grad, -clip_value, clip_value))
+    owners, grads, _ = _gradients("clip_grad_value_", parameters, "clip_value", clip_value)
+    for owner, grad in zip(owners, grads):
+        assign_grad(owner, clip(grad, -clip_value, clip_value))

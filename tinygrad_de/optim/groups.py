@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -154,11 +154,31 @@ class Group:
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr":
             self.lr = value
-            return
-        before = {option: self[option] for option in self.options}
-        self.configure(checked_options("optimizer", before, {name: value}))
+        else:
+            self.update({name: value})
+
+    def update(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Set several options. If one is refused, none changes."""
+        given, before = {**(changes or {}), **more}, {option: self[option] for option in self.options}
+        options = checked_options("optimizer", before, {name: given[name] for name in given if name != "lr"})
+        if "lr" in given:
+            self.lr = given["lr"]
+        self.configure(options)
         if self.options != before:
             adapt(self.retune, self.states, self.options)
+
+    def keys(self) -> list[str]:
+        scheduled = [] if self.initial_rate is None else ["initial_lr"]
+        return ["params", "lr", *self.options, *scheduled]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, self[name]) for name in self]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.keys() else default
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={self[name]}" for name in self.options)
