@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_de.compiler.plan import ALIGNMENT
+from tinygrad_de.compiler.placing import ALIGNMENT
 from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.ops import DType, Shape
 from tinygrad_de.ops.primitive import Block

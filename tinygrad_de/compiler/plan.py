@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import math
 from collections import defaultdict
@@ -11,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from tinygrad_de.compiler.expressions import Buffer, View, remembered
+from tinygrad_de.compiler.placing import Arena, Place
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.ops import DType, Shape
 
 REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}
 """Each reducing instruction, with the elementwise primitive that combines two terms."""
-ALIGNMENT = 64
 
 
 class Given(NamedTuple):
@@ -229,25 +228,26 @@ class Plan:
 
     def __post_init__(self) -> None:
         """Give each buffer a place, and take it back after its last use."""
-        given, offsets = set(self.arguments), self.offsets
+        given, places = set(self.arguments), dict[Buffer, Place]()
         uses = [[buffer for buffer in dict.fromkeys(step.buffers()) if buffer not in given] for step in self.steps]
         last_use = {buffer: step for step, used in zip(self.steps, uses) for buffer in used}
-        arenas: defaultdict[str, _Arena] = defaultdict(_Arena)
+        arenas: defaultdict[str, Arena] = defaultdict(Arena)
         for step, used in zip(self.steps, uses):
             spent = [buffer for buffer in used if last_use[buffer] is step]
             for buffer in used:
-                if buffer in offsets:
+                if buffer in places:
                     continue
                 for old in spent:
-                    if old in offsets and isinstance(step, Launch) and step.can_reuse(old, buffer):
-                        offsets[buffer] = offsets[old]
+                    if old in places and isinstance(step, Launch) and step.can_reuse(old, buffer):
+                        places[buffer] = places[old]
                         spent.remove(old)
                         break
                 else:
-                    offsets[buffer] = arenas[buffer.device].take(_bytes(buffer))
+                    places[buffer] = arenas[buffer.device].take(buffer.bytes)
             for buffer in spent:
-                arenas[buffer.device].give_back(offsets[buffer], _bytes(buffer))
-        self.arena_sizes |= {device: arena.size for device, arena in arenas.items()}
+                arenas[buffer.device].give_back(places[buffer])
+        self.arena_sizes |= {device: arena.finish() for device, arena in arenas.items()}
+        self.offsets |= {buffer: place.start for buffer, place in places.items()}
 
     def total(self, cost: Callable[[Kernel], float]) -> float:
         """The sum of `cost` over every kernel that one run launches."""
@@ -257,47 +257,3 @@ class Plan:
     def all_steps(self) -> list[Step]:
         """The steps, each loop followed by those of its body."""
         return [x for step in self.steps for x in [step, *(step.body.all_steps() if isinstance(step, Loop) else ())]]
-
-
-def _bytes(buffer: Buffer) -> int:
-    return -(-max(1, buffer.bytes) // ALIGNMENT) * ALIGNMENT
-
-
-class _Arena:
-    """Free memory as `gaps` from a start to an end, in order; and by size, where buffers have lain."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self.gaps: list[tuple[int, int]] = []
-        self.vacated: defaultdict[int, list[int]] = defaultdict(list)
-
-    def take(self, need: int) -> int:
-        """The place of an equal buffer, of which each thread still has its share in cache; else the smallest gap."""
-        gaps, vacated = self.gaps, self.vacated[need]
-        while vacated:
-            start = vacated.pop()
-            place = bisect.bisect(gaps, (start, math.inf)) - 1
-            if place >= 0 and start + need <= gaps[place][1]:
-                return self._cut(place, start, need)
-        if fitting := [(end - start, place) for place, (start, end) in enumerate(gaps) if end - start >= need]:
-            _, place = min(fitting)
-            return self._cut(place, gaps[place][0], need)
-        start = gaps.pop()[0] if gaps and gaps[-1][1] == self.size else self.size
-        self.size = start + need
-        return start
-
-    def _cut(self, place: int, start: int, need: int) -> int:
-        first, end = self.gaps[place]
-        self.gaps[place : place + 1] = [gap for gap in ((first, start), (start + need, end)) if gap[0] < gap[1]]
-        return start
-
-    def give_back(self, start: int, size: int) -> None:
-        self.vacated[size].append(start)
-        gaps, end = self.gaps, start + size
-        place = bisect.bisect(gaps, (start, end))
-        if place < len(gaps) and gaps[place][0] == end:
-            end = gaps.pop(place)[1]
-        if place and gaps[place - 1][1] == start:
-            place -= 1
-            start = gaps.pop(place)[0]
-        gaps.insert(place, (start, end))

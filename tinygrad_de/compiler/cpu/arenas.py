@@ -10,7 +10,7 @@ from tinygrad_de.compiler.memory import aligned_empty
 from tinygrad_de.engine.dtypes import BYTE
 
 _LARGEST_OWN = 64 * 1024  # Borrowing takes a microsecond, which a program this small would notice.
-_LARGE = 16 << 20
+_LARGE = 4 << 20
 
 IDLE: dict[int, np.ndarray] = {}
 """Put an arena back under its key. That takes no call, after which Python could raise a pending Ctrl-C."""

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from tinygrad_de.compiler.cpu.schedule import estimate, rounding_of, traffic, useful_threads
 from tinygrad_de.compiler.expressions import Buffer
-from tinygrad_de.compiler.plan import ALIGNMENT, Instruction, Kernel, Launch, Loop, Plan, Step
+from tinygrad_de.compiler.placing import ALIGNMENT
+from tinygrad_de.compiler.plan import Instruction, Kernel, Launch, Loop, Plan, Step
 from tinygrad_de.engine.dtypes import BYTE
 from tinygrad_de.machine.target import Target
 

@@ -17,7 +17,8 @@ from tinygrad_de.compiler.cpu.nest import Corner, Nest, Operand, Point
 from tinygrad_de.compiler.cpu.schedule import LARGEST_PANEL, Schedule
 from tinygrad_de.compiler.cpu.vector_math import VectorMath
 from tinygrad_de.compiler.expressions import dense_strides
-from tinygrad_de.compiler.plan import ALIGNMENT, REDUCTIONS, Given, Instruction, Kernel
+from tinygrad_de.compiler.placing import ALIGNMENT
+from tinygrad_de.compiler.plan import REDUCTIONS, Given, Instruction, Kernel
 from tinygrad_de.compiler.scalars import Register, identity_of
 from tinygrad_de.engine.dtypes import FLOAT32, FLOAT64
 
