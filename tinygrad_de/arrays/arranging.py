@@ -12,6 +12,7 @@ from tinygrad_de.arrays.shaping import broadcast_to, flip, reshape, swapaxes, wi
 from tinygrad_de.engine.dispatch import check_broadcast, promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.native.primitives import apply_to_any
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.elementwise import MULTIPLY
@@ -124,6 +125,7 @@ def kron(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 @composite
+@native(MANY_OPS)
 def cross(a: TensorLike, b: TensorLike, *, axis: int = -1) -> Tensor:
     """The cross product of the vectors of size 3 along an axis. The other axes broadcast.
 

@@ -13,7 +13,7 @@ from tinygrad_de.arrays.shaping import along
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import EMBED, OVERLAP_ADD, WINDOWS
 
@@ -65,7 +65,7 @@ def _widths(pad_width: Any, x: Tensor) -> list[Shape]:
     return [as_shape(pair, "pad") for pair in pairs.tolist()]
 
 
-@native(MANY_PASSES)
+@native(MANY_OPS)
 def _continued(x: Tensor, widths: list[Shape], mode: Any) -> Tensor:
     for axis, (before, after) in enumerate(widths):
         size = x.shape[axis]

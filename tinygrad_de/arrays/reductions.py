@@ -16,7 +16,7 @@ from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tinygrad_de.engine.modes import composite, current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
-from tinygrad_de.native import MANY_PASSES, native
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
 from tinygrad_de.native.primitives import apply_planned
 from tinygrad_de.ops import Primitive, Shape
 from tinygrad_de.ops.large import ONE_PASS
@@ -265,7 +265,7 @@ def _as_factors(x: Tensor) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_OPS)
 def prod(x: TensorLike, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The product. It is taken in pairs and never divides, so its derivatives are exact at zeros."""
     x = _accumulator(x, dtype)
@@ -293,7 +293,7 @@ def cumsum(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
+@native(MANY_OPS)
 def cumprod(x: TensorLike, axis: int | None = None, dtype: Any = None) -> Tensor:
     """Running products along an axis, or of the flattened tensor. Its derivatives are exact at zeros.
 

@@ -11,7 +11,7 @@ from tinygrad_de.arrays.creation import arange, ones, zeros
 from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.joining import concatenate, split, stack
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import MANY_OPS, WINDOWED, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.native.rounding import resized, rounded
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn.functional.arguments import check_fraction, check_shape, checked_lengths, one_of
@@ -23,7 +23,6 @@ from tinygrad_de.transforms import scan
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 
 State: TypeAlias = tuple[Tensor, ...]
-_ROUNDED_FROM = 256  # Elements of the input. Its projection is then mostly large enough for `_run` to be native.
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
@@ -54,7 +53,7 @@ def _masked_step(kind: str, weight: Tensor, bias: Tensor | None, state: State, r
     return tuple(where(active, new, old) for new, old in zip(following, state)), where(active, output, 0)
 
 
-@native(WINDOWED)
+@native(MANY_OPS)
 def _run(
     x: Tensor, active: Tensor | None, kind: str, weight: Tensor, bias: Tensor | None, reverse: bool, *start: Tensor
 ) -> Any:
@@ -66,7 +65,7 @@ def _run(
 
 def _at_round_length(x: Tensor, active: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """With idle steps at the end. A loop takes long to plan, so even a large input is worth copying."""
-    padded = rounded(len(x), x, _ROUNDED_FROM, largest=1 << 23)
+    padded = rounded(len(x), x, MANY_OPS, largest=1 << 23)
     if padded == len(x):
         return x, active
     active = ones((len(x), *[1] * (x.ndim - 1)), dtype="bool") if active is None else active

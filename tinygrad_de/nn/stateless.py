@@ -6,7 +6,7 @@ from typing import Any
 
 from tinygrad_de.arrays.arguments import as_axis, replaced
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.nn import functional as F
 from tinygrad_de.nn.families import layer
 from tinygrad_de.nn.functional.arguments import RANKS, Sizes, check_fraction, spread
@@ -122,7 +122,7 @@ def _pools(kind: str, function: str, first: tuple[str, ...] = ()) -> list[Any]:
 def _padding(kind: str, rank: int, mode: str) -> Any:
     name = f"{kind}Pad{rank}d"
 
-    @native(WINDOWED)
+    @native(MANY_OPS)
     def with_value(x: TensorLike, padding: Sizes, value: float) -> Tensor:
         return F.pad(x, spread(name, "padding", padding, 2 * rank), mode, value)
 

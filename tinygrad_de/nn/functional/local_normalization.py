@@ -7,7 +7,7 @@ import math
 from tinygrad_de.arrays.arguments import as_count
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.nn.functional.arguments import check_shape, floats
 from tinygrad_de.nn.functional.normalization import batch_norm, group_norm
 from tinygrad_de.nn.functional.pooling import avg_pool2d
@@ -56,7 +56,7 @@ def instance_norm(
 
 
 @composite
-@native(WINDOWED)
+@native(MANY_OPS)
 def local_response_norm(x: TensorLike, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """x / (k + alpha m)^beta for x (batch, channels, ...), where m is the mean of x² over `size` nearby channels.
 

@@ -7,7 +7,7 @@ from tinygrad_de.arrays.padding import overlap_add, windows
 from tinygrad_de.arrays.shaping import moveaxis
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.nn.functional.arguments import Padding, Sizes, check_spatial, per_axis
 from tinygrad_de.nn.functional.connections import geometry
 from tinygrad_de.nn.functional.padding import pad_last
@@ -16,7 +16,7 @@ __all__ = ["fold", "unfold"]
 
 
 @composite
-@native(WINDOWED)
+@native(MANY_OPS)
 def unfold(x: TensorLike, kernel_size: Sizes, dilation: Sizes = 1, padding: Padding = 0, stride: Sizes = 1) -> Tensor:
     """The patches of (batch, channels, height, width) or unbatched, as (batch, channels x taps, positions).
 
@@ -33,7 +33,7 @@ def unfold(x: TensorLike, kernel_size: Sizes, dilation: Sizes = 1, padding: Padd
 
 
 @composite
-@native(WINDOWED)
+@native(MANY_OPS)
 def fold(
     x: TensorLike, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Padding = 0, stride: Sizes = 1
 ) -> Tensor:

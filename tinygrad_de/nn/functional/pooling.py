@@ -13,7 +13,7 @@ from tinygrad_de.arrays.joining import concatenate
 from tinygrad_de.arrays.shaping import along
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.native.rounding import cut_to, round_sides, with_sides
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
@@ -66,7 +66,7 @@ def _reduce_windows(op: Primitive, x: Tensor, windows: dict[str, Shape]) -> Tens
     return apply(op, apply(WINDOWS, x, **windows), axes=axes, keepdims=False)
 
 
-@native(WINDOWED)
+@native(MANY_OPS)
 def _largest(x: Tensor, widths: Widths, windows: dict[str, Shape]) -> Tensor:
     return _reduce_windows(MAX, pad_last(x, widths, value=-math.inf), windows)
 
@@ -94,7 +94,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         windows, _, widths = _plan(name, rank, x.shape, kernel_size, stride, padding, dilation, ceil_mode)
         if return_indices:
             return with_values(x, window_indices(x.detach(), widths, windows), rank)
-        sides = round_sides(x, rank, WINDOWED)
+        sides = round_sides(x, rank, MANY_OPS)
         if sides is None or any(after for _, after in widths):  # Added zeros would take the place of that padding.
             return _largest(x, widths, windows)
         span = spans(windows["sizes"], windows["dilations"])
@@ -133,10 +133,10 @@ def _average_pool(rank: int) -> Callable[..., Tensor]:
         uncounted = tuple((pair[0] - inner[0], pair[1] - inner[1]) for pair, inner in zip(widths, counted))
         return total / _reduce_windows(SUM, pad_last(cells, uncounted), windows)
 
-    return named(name, native(WINDOWED)(avg_pool))
+    return named(name, native(MANY_OPS)(avg_pool))
 
 
-@native(WINDOWED)
+@native(MANY_OPS)
 def adaptive_pool(name: str, op: Primitive, x: Tensor, output_size: Shape) -> Tensor:
     """The maximum (MAX) or mean (SUM) of each of the `adaptive_spans`."""
     rank, extents = len(output_size), x.shape[-len(output_size) :]

@@ -13,7 +13,7 @@ from tinygrad_de.arrays.joining import repeat
 from tinygrad_de.arrays.shaping import moveaxis
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.native.rounding import cut_to, round_sides, rounded, with_sides
 from tinygrad_de.nn.functional.arguments import Sizes, floats, one_of, per_axis, spread
 from tinygrad_de.nn.functional.pooling import adaptive_pool
@@ -64,7 +64,7 @@ def _as_inputs(sources: int | list[np.ndarray], x: Tensor) -> int | list[Tensor]
     return [Tensor(table, dtype=dtype, device=x.device) for table, dtype in zip(sources, (None, x.dtype))]
 
 
-@native(WINDOWED)
+@native(MANY_OPS)
 def _resample(x: Tensor, sources: list[int | list[Tensor]]) -> Tensor:
     for axis, own in enumerate(sources, 2):
         if isinstance(own, int):
@@ -111,14 +111,14 @@ def interpolate(
     if sizes == x.shape[2:]:
         return copy(x)
     sources = [
-        _as_inputs(_padded_sources(rounded(count, x, WINDOWED), extent, count, scale, mode, bool(align_corners)), x)
+        _as_inputs(_padded_sources(rounded(count, x, MANY_OPS), extent, count, scale, mode, bool(align_corners)), x)
         for extent, count, scale in zip(x.shape[2:], sizes, scales)
     ]
-    return cut_to(_resample(with_sides(x, round_sides(x, rank, WINDOWED) or ()), sources), sizes)
+    return cut_to(_resample(with_sides(x, round_sides(x, rank, MANY_OPS) or ()), sources), sizes)
 
 
 @composite
-@native(WINDOWED)
+@native(MANY_OPS)
 def pixel_shuffle(x: TensorLike, upscale_factor: int) -> Tensor:
     """Spread groups of r² channels over r x r cells: (..., C r², H, W) becomes (..., C, H r, W r).
 
@@ -138,7 +138,7 @@ def pixel_shuffle(x: TensorLike, upscale_factor: int) -> Tensor:
 
 
 @composite
-@native(WINDOWED)
+@native(MANY_OPS)
 def pixel_unshuffle(x: TensorLike, downscale_factor: int) -> Tensor:
     """The inverse of `pixel_shuffle`: (..., C, H r, W r) becomes (..., C r², H, W)."""
     x, factor = as_tensor(x), as_count("pixel_unshuffle", "downscale_factor", downscale_factor)

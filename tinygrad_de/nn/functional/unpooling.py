@@ -9,7 +9,7 @@ from tinygrad_de.arrays.arguments import as_shape
 from tinygrad_de.arrays.creation import arange, zeros
 from tinygrad_de.arrays.indexing import checked_index
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.nn.functional.arguments import (
     RANKS,
     Sizes,
@@ -23,7 +23,7 @@ from tinygrad_de.ops import Shape
 __all__ = ["max_unpool1d", "max_unpool2d", "max_unpool3d"]
 
 
-@native(WINDOWED)
+@native(MANY_OPS)
 def _placed(x: Tensor, indices: Tensor, size: Shape) -> Tensor:
     lead, cells = x.shape[: -len(size)], math.prod(size)
     starts = arange(math.prod(lead), device=x.device).reshape(lead + (1,) * len(size)) * cells

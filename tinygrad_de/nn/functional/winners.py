@@ -11,7 +11,7 @@ from tinygrad_de.arrays.elementwise import where
 from tinygrad_de.arrays.indexing import take_along_axis
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.tensor import Tensor
-from tinygrad_de.native import WINDOWED, native
+from tinygrad_de.native import MANY_OPS, native
 from tinygrad_de.nn.functional.padding import Widths, adaptive_spans, pad_last
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import WINDOWS
@@ -30,7 +30,7 @@ def _first_largest(values: Tensor, cells: Tensor, rank: int) -> Tensor:
     return where(winners, cells, _NO_CELL).min(axis=taps)
 
 
-@native(WINDOWED)
+@native(MANY_OPS)
 def window_indices(x: Tensor, widths: Widths, windows: dict[str, Shape]) -> Tensor:
     rank = len(widths)
     numbers = arange(math.prod(x.shape[-rank:]), device=x.device).reshape(x.shape[-rank:])
@@ -49,7 +49,7 @@ def adaptive_indices(x: Tensor, output_size: Sequence[int]) -> Tensor:
     return _first_largest(_flat(x, rank)[..., numbers], numbers, rank)
 
 
-@native(WINDOWED)
+@native(MANY_OPS)
 def with_values(x: Tensor, indices: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Read through the indices, so that at a tie the gradient goes to the cell that they name."""
     return take_along_axis(_flat(x, rank), _flat(indices, rank), -1).reshape(indices.shape), indices
