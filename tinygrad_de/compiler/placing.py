@@ -13,7 +13,7 @@ _MOST_PLACES = 2000  # Packing compares each with every other.
 
 @dataclass(eq=False, slots=True)
 class Place:
-    """So many bytes from `start` on. They are `taken` and `returned` at these ticks of the arena's clock."""
+    """So many bytes from `start` on. `taken` and `returned` say when, as the count of places taken so far."""
 
     start: int
     size: int
@@ -25,7 +25,7 @@ class Arena:
     """Free memory as `gaps` from a start to an end, in order; and by size, where buffers have lain."""
 
     def __init__(self) -> None:
-        self.size = self.clock = self.used = self.most_used = 0
+        self.size = self.used = self.most_used = 0
         self.gaps: list[tuple[int, int]] = []
         self.vacated: defaultdict[int, list[int]] = defaultdict(list)
         self.places: list[Place] = []
@@ -33,10 +33,9 @@ class Arena:
     def take(self, size: int) -> Place:
         """Its start may change until `finish`."""
         size = -(-max(1, size) // ALIGNMENT) * ALIGNMENT
-        self.clock += 1
         self.used += size
         self.most_used = max(self.most_used, self.used)
-        self.places.append(place := Place(self._find(size), size, self.clock))
+        self.places.append(place := Place(self._find(size), size, len(self.places) + 1))
         return place
 
     def _find(self, need: int) -> int:
@@ -60,7 +59,7 @@ class Arena:
         return start
 
     def give_back(self, place: Place) -> None:
-        place.returned = self.clock
+        place.returned = len(self.places)
         self.used -= place.size
         self.vacated[place.size].append(place.start)
         gaps, start, end = self.gaps, place.start, place.start + place.size
@@ -78,9 +77,11 @@ class Arena:
             return self.size
         starts = _largest_first(self.places)
         size = max([start + place.size for place, start in starts.items()])
-        for place, start in starts.items() if size < self.size else ():
+        if size >= self.size:
+            return self.size
+        for place, start in starts.items():
             place.start = start
-        return min(size, self.size)
+        return size
 
 
 def _largest_first(places: list[Place]) -> dict[Place, int]:

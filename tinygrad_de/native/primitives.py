@@ -131,11 +131,13 @@ def _at_round_sizes(op: Primitive, values: Tensor, index: Tensor, size: int, com
     """Until its sizes keep coming, a scatter has more rows and adds more zeros. That changes no bit of a sum."""
     count, row = index.size, values.shape[index.ndim :]
     values, index = wrap(values._value.reshape(count, *row)), wrap(index._value.reshape(count))
-    terms, rows = rounded(count, values, 0) if combine == "add" else count, rounded(size, values, 0, math.inf)
-    if keeps_coming(op, count, size, row) or may_pile_up(terms, rows) != may_pile_up(count, size):
-        return apply_planned(op, values, index, size=size, combine=combine)
-    result = apply_planned(op, resized(values, 0, terms), resized(index, 0, terms), size=rows, combine=combine)
-    return resized(result, 0, size)
+    if not keeps_coming(op, count, size, row):
+        terms = rounded(count, values, 0) if combine == "add" else count
+        rows = rounded(size, values, 0, math.inf)
+        if may_pile_up(terms, rows) == may_pile_up(count, size):  # Or the two would add in different dtypes.
+            result = apply_planned(op, resized(values, 0, terms), resized(index, 0, terms), size=rows, combine=combine)
+            return resized(result, 0, size)
+    return apply_planned(op, values, index, size=size, combine=combine)
 
 
 def _by(natively: Callable[..., Tensor], op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor:

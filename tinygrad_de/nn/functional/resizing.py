@@ -31,12 +31,18 @@ def cubic_pieces(distance: Any) -> tuple[Any, Any]:
     return near, a * (((distance - 5) * distance + 8) * distance - 4)
 
 
-def _sources(extent: int, size: int, scale: float | None, mode: str, align_corners: bool) -> int | list[np.ndarray]:
-    """How often each cell is repeated; or else the cells that each new one is made of, and their shares if several."""
+@functools.lru_cache(maxsize=256)
+def _sources(
+    extent: int, size: int, padded: int, scale: float | None, mode: str, align_corners: bool
+) -> int | list[np.ndarray]:
+    """How often each cell is repeated; or else the cells that each new one is made of, and their shares if several.
+
+    Those tables have `padded` rows. The ones beyond `size` repeat the last.
+    """
     is_multiple = mode.startswith("nearest") and size % extent == 0 and scale in (None, size // extent)
     if size == extent or is_multiple:
         return size // extent
-    cells = np.arange(size)
+    cells = np.minimum(np.arange(padded), size - 1)
     if mode.startswith("nearest"):
         centres = cells + 0.5 * (mode == "nearest-exact")
         source = centres * extent // size if scale is None else np.floor(centres / scale + 1e-9)
@@ -49,13 +55,6 @@ def _sources(extent: int, size: int, scale: float | None, mode: str, align_corne
     distance = abs(taps - source[:, None])
     shares = np.where(distance <= 1, *cubic_pieces(distance)) if mode == "bicubic" else 1 - distance
     return [np.clip(taps, 0, extent - 1).astype(np.int64), shares]
-
-
-@functools.lru_cache(maxsize=256)
-def _padded_sources(padded: int, *arguments: Any) -> int | list[np.ndarray]:
-    """The `_sources` of `padded` cells. Those that are added repeat the last."""
-    found = _sources(*arguments)
-    return found if isinstance(found, int) else [table.take(np.arange(padded), 0, mode="clip") for table in found]
 
 
 def _as_inputs(sources: int | list[np.ndarray], x: Tensor) -> int | list[Tensor]:
@@ -71,8 +70,8 @@ def _resample(x: Tensor, sources: list[int | list[Tensor]]) -> Tensor:
             x = repeat(x, own, axis) if own > 1 else x
             continue
         trailing, x = (1,) * (x.ndim - axis - 1), take(x, own[0], axis)
-        for shares in own[1:]:
-            x = (x * shares.reshape(shares.shape + trailing)).sum(axis=axis + 1)
+        if len(own) > 1:
+            x = (x * own[1].reshape(own[1].shape + trailing)).sum(axis=axis + 1)
     return x
 
 
@@ -111,7 +110,7 @@ def interpolate(
     if sizes == x.shape[2:]:
         return copy(x)
     sources = [
-        _as_inputs(_padded_sources(rounded(count, x, MANY_OPS), extent, count, scale, mode, bool(align_corners)), x)
+        _as_inputs(_sources(extent, count, rounded(count, x, MANY_OPS), scale, mode, bool(align_corners)), x)
         for extent, count, scale in zip(x.shape[2:], sizes, scales)
     ]
     return cut_to(_resample(with_sides(x, round_sides(x, rank, MANY_OPS) or ()), sources), sizes)
