@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.15
 
+# pip compiles nothing ahead, so with this set every process would compile PyTorch, JAX and this package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint types test-cpu test-cuda-host test-browser test-pythons test-gpu test-arm docs bench bench-gpu
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/.extra-%

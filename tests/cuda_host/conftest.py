@@ -7,12 +7,13 @@ from tests.cuda_host import harness
 
 @pytest.fixture(scope="session")
 def nvrtc():
-    """Compiles a module as CuPy would for an H100. Being of the session, it imports CuPy before the stand-in is in."""
+    """Compiles for an H100, with CuPy's options. Being of the session, it imports CuPy before the stand-in is in."""
     import cupy
     from cupy.cuda.compiler import _NVRTCProgram
 
     def binary_of(module):
         added = ("-ftz=true", "-arch=sm_90", "--device-as-default-execution-space")
+        added += ("--Ofast-compile=max",)  # The binary never runs, and optimising it takes most of the time.
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sys.modules, "cupy", cupy)
             return _NVRTCProgram(module.code, "k.cu", method="cubin").compile(module.options + added)[0]
