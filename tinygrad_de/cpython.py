@@ -84,7 +84,19 @@ if hasattr(os, "register_at_fork"):
 
 def holders_of(objects: Iterable[Any]) -> list[Any]:
     """All objects that refer to one of these. It searches the whole heap."""
-    return gc.get_referrers(*objects)
+    if not gc.get_freeze_count():
+        return gc.get_referrers(*objects)
+    # The collector passes over what `gc.freeze` has set aside, so that must be reached from the rest.
+    wanted, seen, waiting, holders = set(map(id, objects)), dict[int, Any](), gc.get_objects(), []
+    while waiting:
+        value = waiting.pop()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            parts = gc.get_referents(value)
+            if not wanted.isdisjoint(map(id, parts)):
+                holders.append(value)
+            waiting += filter(gc.is_tracked, parts)
+    return holders
 
 
 def reachable(objects: Iterable[Any], stop: Callable[[Any], bool]) -> Iterator[Any]:

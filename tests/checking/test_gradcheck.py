@@ -1,3 +1,4 @@
+import gc
 import inspect
 import linecache
 import pickle
@@ -448,3 +449,20 @@ def test_misuse_is_explained():
         td.gradcheck(td.tanh, X, order=0)
     with pytest.raises(td.TraceError, match="Call it outside"):
         td.jit(lambda x: td.gradcheck(td.tanh, x))(X)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_captured_tensor_is_checked_even_if_the_collector_has_frozen_it(is_frozen):
+    weights = {"deep": [td.Tensor([1.0, 2.0], requires_grad=True)]}
+
+    def half_of_the_gradient(x):
+        (weight,) = weights["deep"]
+        return x * weight * weight.detach()
+
+    if is_frozen:
+        gc.freeze()
+    try:
+        with pytest.raises(AssertionError, match="captured tensor"):
+            td.gradcheck(half_of_the_gradient, td.Tensor([3.0, 4.0]))
+    finally:
+        gc.unfreeze()
