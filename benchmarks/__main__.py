@@ -1,8 +1,8 @@
 """Time tinygrad_de beside PyTorch and JAX, print the tables and save them as JSON.
 
 Examples:
-  python -m benchmarks                          the groups workloads, real, variants, resnet18, changing and overheads
-  python -m benchmarks sweep operations         other groups: sweep, recurring, endurance and operations
+  python -m benchmarks                          every row, in about twenty minutes
+  python -m benchmarks workloads real           some groups; --list shows them all
   python -m benchmarks net5 'conv*' --with jit,jax
   python -m benchmarks 'linalg.*' F.gelu        single functions, from the group operations
   python -m benchmarks.report                   put the saved results into docs/performance.md
@@ -20,8 +20,6 @@ from pathlib import Path
 from benchmarks import changing, operations, overheads, report
 from benchmarks.rows import CONTENDERS, all_rows, compile_row
 from benchmarks.timing import measure
-
-USUAL_GROUPS = ["workloads", "real", "variants", "resnet18", "changing", "overheads"]
 
 
 def all_jobs(device, names, rounds):
@@ -44,7 +42,7 @@ def compile_ahead(rows, device, names, workers):
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("patterns", nargs="*", default=USUAL_GROUPS, help="names of rows or groups, with wildcards")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="names of rows or groups, with wildcards")
     parser.add_argument("--with", dest="names", default=",".join(CONTENDERS), help="whom to time (%(default)s)")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=5, help="turns for each library; the median counts")
@@ -71,7 +69,7 @@ def main():
         print(*[f"{group}: {name}" for group, name, _ in jobs], sep="\n")
         return
     if not jobs:
-        sys.exit(f"no row matches {' '.join(arguments.patterns)}. See the names with --list '*'")
+        sys.exit(f"no row matches {' '.join(arguments.patterns)}. See the names with --list")
     results = {"machine": report.describe_machine(arguments.device), "rounds": arguments.rounds}
     results |= {"rows": [], "overheads": [], "failed": []}
     if arguments.device == "cpu":
