@@ -1,7 +1,7 @@
 """Time tinygrad_de beside PyTorch and JAX, print the tables and save them as JSON.
 
 Examples:
-  python -m benchmarks                          every row, in about twenty minutes
+  python -m benchmarks                          every row, in 20 to 30 minutes
   python -m benchmarks workloads real           some groups; --list shows them all
   python -m benchmarks net5 'conv*' --with jit,jax
   python -m benchmarks 'linalg.*' F.gelu        single functions, from the group operations
