@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 from tinygrad_de.engine.dispatch import apply, apply_elementwise, promote
 from tinygrad_de.engine.graph import LEAF, Node
 from tinygrad_de.engine.in_place import gradients_in_place, suits_in_place
-from tinygrad_de.engine.modes import current_mode, notify, using
+from tinygrad_de.engine.modes import MODE, Mode, current_mode, notify
 from tinygrad_de.engine.tensor import Tensor, snapshot, wrap
 from tinygrad_de.ops import PRIMITIVES, Primitive, Shape
 from tinygrad_de.ops.elementwise import CAST, WHERE
+from tinygrad_de.ops.large import ON_LARGE
 from tinygrad_de.ops.movement import PICK
 
 Swept: TypeAlias = tuple[dict[Node, Any], list[Node]]
@@ -88,20 +89,28 @@ def input_gradients(node: Node, grad: Any, needed: Sequence[bool]) -> Sequence[A
     op = node.op
     if op is PICK:
         return [{node.attributes["index"]: grad}]
-    output, inputs = wrap(node.output, node), [wrap(value, parent) for value, parent in zip(node.values, node.parents)]
-    with using(scope=(current_mode().scope, "backward", node)):
+    output, inputs = wrap(node.output, node), list(map(wrap, node.values, node.parents))
+    mode = current_mode()
+    token = MODE.set(Mode(mode.recording, mode.trace, mode.observers, (mode.scope, "backward", node)))
+    try:
         if op.joint_rule is not None:
-            pieces = op.joint_rule(grad, output, inputs, needed, **node.attributes)
+            pieces = list(op.joint_rule(grad, output, inputs, needed, **node.attributes))
         else:
-            pieces = [
-                rule(ON_TENSORS, grad, output, *inputs, **node.attributes) if rule and is_needed else None
-                for rule, is_needed in zip(op.rules, needed)
-            ]
-        notify("after_scope", pieces)
-        return [
-            unbroadcast(ON_TENSORS, piece, x.shape) if piece is not None and piece.shape != x.shape else piece
-            for piece, x in zip(pieces, inputs)
-        ]
+            pieces = []
+            for rule, is_needed in zip(op.rules, needed):
+                if rule is not None and node.shortcut is not None:
+                    rule = ON_LARGE.rule(op, rule)
+                pieces.append(
+                    rule(ON_TENSORS, grad, output, *inputs, **node.attributes) if rule and is_needed else None
+                )
+        if mode.observers:
+            notify("after_scope", pieces)
+        for position, (piece, value) in enumerate(zip(pieces, node.values)):
+            if piece is not None and piece._value.shape != value.shape:
+                pieces[position] = unbroadcast(ON_TENSORS, piece, value.shape)
+        return pieces
+    finally:
+        MODE.reset(token)
 
 
 def unbroadcast(m: Any, grad: Any, shape: Shape) -> Any:

@@ -24,6 +24,7 @@ from tinygrad_de.ops import elementwise as ops
 from tinygrad_de.ops.indexing import GATHER, MANY_TERMS, SCATTER, may_pile_up, piles_up
 from tinygrad_de.ops.large import ON_LARGE, ONE_PASS, SLOW_PASS
 from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
+from tinygrad_de.ops.primitive import Rule
 
 _FEWEST = ONE_PASS // 8
 _MANY_ROWS = 1 << 16  # In elements. NumPy would take as long to scatter them as it takes to plan.
@@ -49,6 +50,24 @@ def _first_product(*arrays: ndarray) -> ndarray:
 ON_LARGE.product = _first_product
 ON_LARGE.add = lambda a, b: apply_pointwise(ops.ADD, wrap(a), wrap(b))._value if a.dtype is b.dtype else a + b
 ON_LARGE.reshape = lambda x, shape: reshaped(wrap(x), shape)._value
+
+
+@functools.cache
+def _as_one_step(op: Primitive, rule: Rule) -> Rule:
+    """The rule of a function such as tanh as one kernel and one node, where its gradient is to be differentiated."""
+
+    def gradient(*tensors: Tensor) -> Tensor:
+        return rule(ON_TENSORS, *tensors)  # type: ignore[no-any-return]
+
+    def chosen(m: Namespace, *tensors: Tensor) -> Tensor:
+        return (fused if current_mode().recording and lie_alike(tensors) else gradient)(*tensors)
+
+    gradient.__name__ = f"{op.name} backward"
+    fused = native(pointwise=True)(gradient)
+    return chosen
+
+
+ON_LARGE.rule = lambda op, rule: _as_one_step(op, rule) if op.name in ops.TRANSCENDENTAL else rule
 
 
 def native_size(op: Primitive) -> int:

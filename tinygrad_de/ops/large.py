@@ -19,4 +19,4 @@ def product_by_numpy(a: Array, b: Array, bias: Array | None = None) -> Array:
     return result if bias is None else np.add(result, bias, result)
 
 
-ON_LARGE = SimpleNamespace(product=product_by_numpy, add=operator.add, reshape=np.reshape)
+ON_LARGE = SimpleNamespace(product=product_by_numpy, add=operator.add, reshape=np.reshape, rule=lambda op, rule: rule)
