@@ -5,6 +5,8 @@ import pytest
 import scipy.special
 
 import tinygrad_de as td
+from tinygrad_de.compiler.cpu import strided
+from tinygrad_de.native import copies
 from tinygrad_de.native.choice import PATIENCE
 
 SHAPES = [(7000, 3, 2), (3, 300, 50), (1, 9, 5000)]
@@ -107,7 +109,7 @@ def test_gradients_keep_their_bits_once_they_are_compiled(function, dtype):
 
 
 def test_long_sums_of_equal_terms_do_not_drift():
-    for shape, axis in (((3_000_001,), None), ((3, 40_003), 1), ((2001, 1003), None)):
+    for shape, axis in (((3_000_001,), None), ((3, 40_003), 1), ((2001, 1003), None), ((1_000_003, 2), 0)):
         x = np.full(shape, 0.1, "float32")
         for array in (x, np.asfortranarray(x)):
             np.testing.assert_allclose(td.sum(array, axis).numpy(), x.sum(axis, "float64"), rtol=2e-6)
@@ -181,3 +183,71 @@ def test_many_labels_become_rows():
     labels = np.random.default_rng(0).integers(300, size=(20, 30))
     for _ in range(PATIENCE + 2):
         np.testing.assert_array_equal(td.nn.functional.one_hot(labels, 300).numpy(), np.eye(300, dtype=int)[labels])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((1031, 300), 0), ((9, 40_001), 0), ((140_003, 2), 0), ((7, 50, 33, 31), (1, 2)), ((2, 9001, 17), 1)],
+)
+def test_sums_down_the_columns_of_large_arrays(shape, axes, dtype):
+    x = (normal(shape, dtype) * 10).round()  # Whole numbers add exactly in any order.
+    x.flat[:3] = np.inf, -np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        expected = x.sum(axes, "float64", keepdims=True)
+    np.testing.assert_array_equal(td.sum(x, axes, keepdims=True).numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "exp", "log", "sin", "erf", "power", "arctan2"])
+def test_higher_derivatives_of_large_arrays_are_those_of_small_ones(name):
+    def function(x):
+        y = getattr(td, name)(*[x, 1 / (1 + x)][: 1 + (name in ("power", "arctan2"))])
+        return td.where(x > 0, y, 0) * x
+
+    def derivative(f):
+        return td.grad(lambda x: f(x).sum())
+
+    few = np.array([0.3, 1.7, 0, -2, 4.5])  # The side that is not taken has no slope, or an infinite one.
+    for _ in range(3):
+        function = derivative(function)
+        expected, found = (function(td.Tensor(np.tile(few, count))).numpy()[-len(few) :] for count in (1, 5000))
+        assert np.isfinite(expected).all()
+        np.testing.assert_allclose(found, expected, rtol=1e-11)
+
+
+def written(x):
+    x = x + x
+    x[1:] = x[:-1]
+    x[:, ::-2] = x[:, ::2] * x[:, ::2]
+    return x
+
+
+COPIES = {
+    "padding": lambda x: td.pad(x, ((1, 2), (0, 0), (2, 1))),
+    "overlapping slices": lambda x: x[1:, ::-1] * x[:-1] + x[1:, :, :1],
+    "a transposing reshape": lambda x: x.swapaxes(0, 2).reshape(-1),
+    "a repeat": lambda x: td.repeat(x, 3, 1),
+    "writes": written,
+    "a fill": lambda x: x * td.full(x.shape, 3, x.dtype),
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((3001, 31, 3), "float32"), ((3, 97, 1001), "float64"), ((67, 65, 63), "int8")]
+)
+def test_large_copies_keep_their_bits_and_layouts_once_they_are_native(name, shape, dtype, monkeypatch):
+    def results():
+        x = td.Tensor(data, requires_grad=dtype != "int8")
+        y = COPIES[name](x)
+        if y.requires_grad:
+            y.backward(y.detach())
+        return [(part._value.strides, part.numpy().tobytes()) for part in (y, x.grad) if part is not None]
+
+    data, compiled, compile_copy = (normal(shape) * 3).astype(dtype), [], strided.compile_copy
+    data[0] *= 0  # Zeros of both signs.
+    copies._copier.cache_clear()
+    monkeypatch.setattr(strided, "compile_copy", lambda *args: compiled.append(1) or compile_copy(*args))
+    first, *later = [results() for _ in range(PATIENCE + 2)]
+    assert later[-1] == first
+    assert compiled or (name, dtype) == ("overlapping slices", "int8")

@@ -15,8 +15,8 @@ from tinygrad_de.engine.dtypes import FLOAT32, INT64, as_dtype
 from tinygrad_de.engine.modes import current_mode
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor, wrap
 from tinygrad_de.native import native
-from tinygrad_de.ops import DType
-from tinygrad_de.ops.large import ONE_PASS
+from tinygrad_de.ops import DType, Shape
+from tinygrad_de.ops.large import ONE_PASS, copy_to_part
 from tinygrad_de.ops.movement import IOTA
 
 __all__ = [
@@ -80,12 +80,19 @@ def array(data: TensorLike, dtype: Any = None, *, device: str | None = None) -> 
     return copy(result) if result is data else result
 
 
+def _full(xp: Any, shape: Shape, value: float, dtype: DType) -> Any:
+    if value == 0 and math.copysign(1, value) > 0:  # The system clears memory fastest.
+        return xp.zeros(shape, dtype)
+    if xp is not np or math.prod(shape) < ONE_PASS:
+        return xp.full(shape, value, dtype)
+    copy_to_part(result := np.empty(shape, dtype), (), np.full((), value, dtype))
+    return result
+
+
 def _filled(operation: str, shape: ShapeLike, value: Any, dtype: Any, options: Options, *usual: Any) -> Tensor:
     sizes, (dtype, device) = as_shape(shape, operation), dtype_and_device(operation, dtype, options, *usual)
     if current_mode().plain and type(value) in (int, float, bool):
-        is_blank = value == 0 and math.copysign(1, value) > 0  # The system clears memory fastest.
-        array = get_backend(device).run(lambda xp: xp.zeros(sizes, dtype) if is_blank else xp.full(sizes, value, dtype))
-        return finished(wrap(array), options)
+        return finished(wrap(get_backend(device).run(_full, shape=sizes, value=value, dtype=dtype)), options)
     value = scalar(value, dtype, device) if isinstance(value, SCALARS) else asarray(value, dtype, device=device)
     return finished(broadcast_to(value, sizes), options)
 

@@ -10,7 +10,7 @@ from tinygrad_de.arrays.shaping import along, broadcast_to, one_axis, with_shape
 from tinygrad_de.engine.dispatch import promote
 from tinygrad_de.engine.modes import composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.primitives import concatenated, reshaped
+from tinygrad_de.native.primitives import concatenated
 
 __all__ = [
     "array_split", "concat", "concatenate", "diff", "hstack", "repeat", "roll", "split", "stack", "tile", "unstack",
@@ -128,7 +128,7 @@ def repeat(x: TensorLike, repeats: ShapeLike, axis: int | None = None) -> Tensor
     counts, size = as_shape(repeats, "repeat"), x.shape[axis]
     if len(counts) == 1:
         spread = broadcast_to(with_shape(x, replaced(x.shape, axis, size, 1)), replaced(x.shape, axis, size, *counts))
-        return reshaped(spread, replaced(x.shape, axis, size * counts[0]))
+        return with_shape(spread, replaced(x.shape, axis, size * counts[0]))
     if len(counts) != size:
         raise ValueError(f"repeat: got {len(counts)} counts for an axis of size {size}. Give one, or one for each")
     return take(x, [row for row, count in enumerate(counts) for _ in range(count)], axis)

@@ -6,7 +6,6 @@ from tinygrad_de.arrays.arguments import Axes, ShapeLike, as_axes, as_axis, as_i
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.shortcuts import is_small_on_cpu, moved
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
-from tinygrad_de.native.primitives import reshaped
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.movement import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 from tinygrad_de.writes.parts import RESHAPED, SLICED, TRANSPOSED, Box
@@ -60,7 +59,7 @@ def reshape(x: TensorLike, shape: ShapeLike) -> Tensor:
             f"reshape: the {size} elements of shape {x.shape} do not fill shape {asked}. "
             "The sizes must multiply to that number, and at most one may be -1"
         )
-    return tied(reshaped(x, sizes), x, RESHAPED)
+    return tied(apply(RESHAPE, x, shape=sizes), x, RESHAPED)
 
 
 def ravel(x: TensorLike) -> Tensor:

@@ -22,9 +22,9 @@ from tinygrad_de.engine.sweep import Namespace, Pending, input_gradients, needed
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.ops import DType, Primitive, Spec
 from tinygrad_de.ops.contraction import CONTRACT, ONE_THREAD, Labels
-from tinygrad_de.ops.elementwise import ADD, FLOAT_ONLY, IDENTITY, INTEGER_ONLY, NOT_FOR_BOOL, WHERE
+from tinygrad_de.ops.elementwise import ADD, FLOAT_ONLY, IDENTITY, INTEGER_ONLY, NOT_FOR_BOOL, WHERE, broadcast_shapes
 from tinygrad_de.ops.indexing import GATHER, PUT
-from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
+from tinygrad_de.ops.large import ON_LARGE, ONE_PASS, copy_to_part, without_gaps
 from tinygrad_de.ops.movement import (
     BROADCAST,
     EMBED,
@@ -105,9 +105,11 @@ def binary(
         if not (mode.plain and type(x) is ndarray is type(y)):
             return general(op, a, b)
         dtype = x.dtype
-        if dtype is not y.dtype or dtype not in dtypes or x.size + y.size > limit:
+        if dtype is not y.dtype or dtype not in dtypes:
             return general(op, a, b)
         try:
+            if x.size * y.size >= limit and math.prod(broadcast_shapes(x.shape, y.shape)) >= limit:
+                return general(op, a, b)
             output = quiet_context().run(kernel, x, y)
         except ValueError:
             return general(op, a, b)  # It explains the shapes.
@@ -194,7 +196,7 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
     pending = Pending()
     totals, queue = pending.totals, pending.queue
     found, passed = {}, []
-    products: list[ndarray] | None = []  # What rules that use `chain` have given, while that is little.
+    checks = _FEW_PRODUCTS  # So many results of rules that use `chain` are searched for NaN. With more, the leaves are.
     owned: set[Node] = set()  # Their totals have gone nowhere else.
     for seed in seeds:
         pending.add(*seed)
@@ -228,9 +230,9 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
                 continue
             if op is SLICE and total is not None and grad.ndim:
                 if parent not in owned:
-                    total = totals[parent] = np.array(total)
+                    total = totals[parent] = without_gaps(total)
                     owned.add(parent)
-                total[slice_key(attributes["starts"], attributes["steps"], grad.shape)] += grad
+                copy_to_part(total, slice_key(attributes["starts"], attributes["steps"], grad.shape), grad, adding=True)
                 continue
             # Unpacking arguments costs as much as a tiny op, so the common cases spell them out.
             if attributes or len(values) > 2:
@@ -241,8 +243,10 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
                 piece = rule(_ON_ARRAYS, grad, node.output, values[0])
             if piece.shape != values[position].shape:
                 piece = unbroadcast(_ON_ARRAYS, piece, values[position].shape)
-            if products is not None and op not in _LINEAR:
-                products = [*products, piece] if len(products) < _FEW_PRODUCTS and piece.size < LARGE else None
+            if checks and op not in _LINEAR:
+                checks -= 1
+                if has_nan(piece):
+                    return None
             if total is not None:
                 totals[parent] = total + piece if piece.size < ONE_PASS else ON_LARGE.add(total, piece)
                 continue
@@ -255,18 +259,20 @@ def sweep_arrays(seeds: Sequence[tuple[Node, Any]], wanted: Container[Node] | No
     for node in found:
         if node.hooks:
             return None
-    return None if any(map(has_nan, found.values() if products is None else products)) else (found, passed)
+    return None if not checks and any(map(has_nan, found.values())) else (found, passed)
 
 
 def _pass_on_natively(node: Node, pending: Pending, needed: list[bool]) -> None:
-    totals = pending.totals
-    for parent, piece in zip(node.parents, node.shortcut.gradients(node, totals.pop(node), needed)):
-        if parent is None or piece is None:
-            continue
-        if parent in totals:
-            totals[parent] = totals[parent] + piece if piece.size < ONE_PASS else ON_LARGE.add(totals[parent], piece)
-        else:
-            pending.add(parent, piece)
+    for parent, piece in zip(node.parents, node.shortcut.gradients(node, pending.totals.pop(node), needed)):
+        if parent is not None and piece is not None:
+            _hand_over(pending, parent, piece)
+
+
+def _hand_over(pending: Pending, parent: Node, piece: ndarray) -> None:
+    if piece.size >= ONE_PASS and (total := pending.totals.get(parent)) is not None:
+        pending.totals[parent] = ON_LARGE.add(total, piece)
+    else:
+        pending.add(parent, piece)
 
 
 def _pass_on_tensors(node: Node, pending: Pending, owned: set[Node], needed: list[bool]) -> None:
@@ -287,7 +293,7 @@ def _pass_on_tensors(node: Node, pending: Pending, owned: set[Node], needed: lis
             pieces = input_gradients(node, grad, needed) if any(needed) else ()
     for parent, piece, is_needed in zip(node.parents, pieces, needed):
         if parent is not None and piece is not None and is_needed:
-            pending.add(parent, piece._value)
+            _hand_over(pending, parent, piece._value)
 
 
 def _as_tensors(grad: Any) -> Any:

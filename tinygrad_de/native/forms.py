@@ -15,7 +15,7 @@ from tinygrad_de.machine.target import refusal
 from tinygrad_de.native.layouts import dense_layout
 from tinygrad_de.ops import Primitive
 from tinygrad_de.ops.elementwise import IDENTITY
-from tinygrad_de.ops.large import ON_LARGE, SLOW_PASS
+from tinygrad_de.ops.large import reshaped
 from tinygrad_de.ops.movement import BROADCAST
 from tinygrad_de.programs.capture import Blank, Captured, trace_call
 from tinygrad_de.programs.program import Program
@@ -75,6 +75,5 @@ class Pointwise(Strided):
             return np.array(seed.flat[0]), False
         if seed.strides != output.strides and dense_layout(seed) != dense_layout(output):
             arranged = seed.transpose(np.argsort(output.strides, kind="stable")[::-1])
-            seed = arranged.ravel() if seed.size < SLOW_PASS else ON_LARGE.reshape(arranged, (seed.size,))
-            seed = np.ascontiguousarray(seed)
+            seed = np.ascontiguousarray(reshaped(arranged, (seed.size,)))
         return seed, True

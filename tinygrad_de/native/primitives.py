@@ -17,13 +17,14 @@ from tinygrad_de.engine.modes import call_own_code, current_mode
 from tinygrad_de.engine.sweep import ON_TENSORS, Namespace, unbroadcast
 from tinygrad_de.engine.tensor import Tensor, TensorLike, wrap
 from tinygrad_de.native.choice import keeps_coming, native
+from tinygrad_de.native.copies import copy
 from tinygrad_de.native.layouts import lie_alike
 from tinygrad_de.native.rounding import resized, rounded
-from tinygrad_de.ops import DType, Primitive, Shape
+from tinygrad_de.ops import DType, Primitive
 from tinygrad_de.ops import elementwise as ops
 from tinygrad_de.ops.indexing import GATHER, MANY_TERMS, SCATTER, may_pile_up, piles_up
-from tinygrad_de.ops.large import ON_LARGE, ONE_PASS, SLOW_PASS
-from tinygrad_de.ops.movement import CONCATENATE, RESHAPE
+from tinygrad_de.ops.large import ON_LARGE, ONE_PASS, SLOW_PASS, without_gaps
+from tinygrad_de.ops.movement import CONCATENATE
 from tinygrad_de.ops.primitive import Rule
 
 _FEWEST = ONE_PASS // 8
@@ -49,7 +50,7 @@ def _first_product(*arrays: ndarray) -> ndarray:
 
 ON_LARGE.product = _first_product
 ON_LARGE.add = lambda a, b: apply_pointwise(ops.ADD, wrap(a), wrap(b))._value if a.dtype is b.dtype else a + b
-ON_LARGE.reshape = lambda x, shape: reshaped(wrap(x), shape)._value
+ON_LARGE.copy = copy
 
 
 @functools.cache
@@ -87,7 +88,7 @@ def apply_pointwise(op: Primitive, *inputs: Tensor, **attributes: Any) -> Tensor
         return _by(_recurring, op, *inputs)
     if len(inputs) == 1 and op.name in ops.TRANSCENDENTAL and type(inputs[0]._value) is ndarray:
         # NumPy takes several times as long for the function as for closing the gaps.
-        return _pointwise(op, wrap(inputs[0]._value.copy(order="K"), inputs[0]._node))
+        return _pointwise(op, wrap(without_gaps(inputs[0]._value), inputs[0]._node))
     if op in _SLOWER_THAN_PLANNING and _weight([x._value for x in inputs]) >= ONE_PASS:
         return apply_planned(op, *inputs)
     return apply(op, *inputs, **attributes)
@@ -106,17 +107,6 @@ def apply_to_any(op: Primitive, *operands: TensorLike) -> Tensor:
     if current_mode().trace is not None:
         return call_own_code(functools.partial(apply_elementwise, op), operands, {})
     return apply_pointwise(op, *suited(op, operands))
-
-
-def reshaped(x: Tensor, shape: Shape) -> Tensor:
-    """`apply(RESHAPE, ...)`, which transposes if the elements lie in another order."""
-    value = x._value
-    if type(value) is ndarray and value.size >= SLOW_PASS and not value.flags.c_contiguous and current_mode().plain:
-        try:
-            value.reshape(shape, copy=False)
-        except ValueError:
-            return _by(_recurring, RESHAPE, x, shape=shape)
-    return apply(RESHAPE, x, shape=shape)
 
 
 def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -17,6 +17,7 @@ from tinygrad_de.engine.tensor import Tensor
 from tinygrad_de.native.choice import WORTH_A_PLAN
 from tinygrad_de.native.layouts import dense_layout
 from tinygrad_de.ops import Shape
+from tinygrad_de.ops.large import without_gaps
 from tinygrad_de.ops.movement import EMBED, RESHAPE, SLICE, TRANSPOSE
 
 _LARGEST, _SHORT = 1 << 20, 16
@@ -51,7 +52,7 @@ def cut_to(x: Tensor, sides: Shape) -> Tensor:
     """`with_sides`, for a result. It has no gaps in memory, so the elementwise code that follows needs no plan."""
     y = with_sides(x, sides)
     if y is not x and dense_layout(y._value) is None:
-        y._value = y._value.copy(order="K")
+        y._value = without_gaps(y._value)
     return y
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tinygrad_de.backends import Array
-from tinygrad_de.ops.large import ON_LARGE, SLOW_PASS
+from tinygrad_de.ops.large import ON_LARGE, reshaped
 from tinygrad_de.ops.primitive import Shape, Spec, define
 from tinygrad_de.ops.reduction import LONG
 
@@ -104,11 +104,6 @@ def _product_in_parts(xp: Any, a: Array, b: Array) -> Array:
     return (product(left, right).sum(-3, np.float64) + product(a[..., end:], b[..., end:, :])).astype(a.dtype)
 
 
-def _merged(xp: Any, x: Array, shape: Shape) -> Array:
-    may_copy_much = xp is np and x.size >= SLOW_PASS and not x.flags.c_contiguous
-    return ON_LARGE.reshape(x, shape) if may_copy_much else x.reshape(shape)
-
-
 def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
     left, right, result = labels
     if len(left) == len(right) == len(result) == 2 and a.size > 1 < b.size and a.size * b.size <= ONE_THREAD:
@@ -123,8 +118,8 @@ def _contract(xp: Any, a: Array, b: Array, labels: Labels) -> Array:
         a, b = b, a
     a = a if left_axes is None else a.transpose(left_axes)
     b = b if right_axes is None else b.transpose(right_axes)
-    a = a if left_shape is None else _merged(xp, a, left_shape)
-    b = b if right_shape is None else _merged(xp, b, right_shape)
+    a = a if left_shape is None else reshaped(a, left_shape)
+    b = b if right_shape is None else reshaped(b, right_shape)
     if terms == 1 and (a.ndim > 2 or a.size == 1 or b.size == 1):  # `dot` skips a lone 0, and so the NaN of 0 * inf.
         product = a * b
     elif terms > 2 * LONG and (a.dtype == np.float32 or (a.dtype.kind == "f" and a.shape[-2] == b.shape[-1] == 1)):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.backends import Array, device_of, move
+from tinygrad_de.ops.large import copy_to_part, reshaped
 from tinygrad_de.ops.primitive import Shape, Spec, define, define_write, like_first
 
 LARGE = 1 << 14
@@ -23,7 +24,7 @@ def _to_shape(x: Spec, shape: Shape, **_: Any) -> Spec:
 RESHAPE = define(
     "reshape",
     "movement",
-    lambda xp, x, shape: x.reshape(shape),
+    lambda xp, x, shape: reshaped(x, shape),
     _to_shape,
     lambda m, g, y, x, shape: m.reshape(g, shape=x.shape),
 )
@@ -63,7 +64,7 @@ def _slice(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Arra
 
 
 def _update(xp: Any, x: Array, part: Array, starts: Shape, steps: Shape) -> None:
-    x[slice_key(starts, steps, part.shape)] = part
+    copy_to_part(x, slice_key(starts, steps, part.shape), part)
 
 
 def zeros_like(m: Any, g: Array, shape: Shape) -> Array:
@@ -89,9 +90,9 @@ def _embed(xp: Any, x: Array, starts: Shape, steps: Shape, shape: Shape) -> Arra
     margins = _margins(starts, steps, x.shape, shape) if xp is np and x.size >= LARGE else None
     result = (xp.empty if margins else xp.zeros)([shape[axis] for axis in order], x.dtype)
     result = result if x.flags.c_contiguous else result.transpose([order.index(axis) for axis in range(x.ndim)])
-    result[slice_key(starts, steps, x.shape)] = x
+    _update(xp, result, x, starts, steps)
     for margin in margins or ():
-        result[margin] = 0
+        copy_to_part(result, margin, np.zeros((), x.dtype))
     return result
 
 

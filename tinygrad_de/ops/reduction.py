@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_de.backends import Array
+from tinygrad_de.ops.large import ON_LARGE, ONE_PASS
 from tinygrad_de.ops.primitive import Shape, Spec, define, like_first
 
 LONG = 4096
@@ -15,7 +16,7 @@ SHORT_LINE = 8
 _WORTH_COMPILING = 1 << 15
 _PAIRWISE = 1024
 """Beyond this many terms, adding in pairs is noticeably more accurate than adding in the lanes of a vector."""
-_RUN, _FEW_TERMS = 256, 4
+_RUN, _SLAB, _FEW_TERMS = 256, 64, 4
 _WIDE_SLAB = 256
 """NumPy's running totals take one line at a time. From this many lines on, it is quicker to add them side by side."""
 
@@ -58,6 +59,10 @@ def _sum(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
     if x.size <= LONG or not axes:
         return np.add.reduce(x, axes, x.dtype, None, keepdims)  # type: ignore[call-overload]
     count = math.prod([x.shape[axis] for axis in axes])
+    if x.size >= 2 * ONE_PASS and count > _FEW_TERMS and x.dtype.kind == "f" and x.flags.c_contiguous:
+        before, after = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
+        if before * count * after == x.size and after > 1 and (before == 1 or count <= LONG):
+            return _sum_of_rows(x.reshape(before, count, after)).reshape(reduced_shape(x.shape, axes, keepdims))
     adjacent = x.flags.forc if len(axes) == x.ndim else x.flags.c_contiguous and axes[0] + len(axes) == x.ndim
     if count > (_PAIRWISE if adjacent else LONG) and x.dtype.kind == "f":
         if adjacent and count >= _WORTH_COMPILING:
@@ -74,6 +79,16 @@ def _sum(xp: Any, x: Array, axes: Shape, keepdims: bool) -> Array:
     # This adds with vectors, and starts each line in a fifth of the time that `sum` takes.
     total = np.einsum(x, range(x.ndim), [axis for axis in range(x.ndim) if axis not in axes])
     return total.reshape(reduced_shape(x.shape, axes, keepdims))
+
+
+def _sum_of_rows(matrices: Array) -> Array:
+    """Of each matrix, as its product with ones, which uses all cores. A tall one goes in slabs that they can share."""
+    layers, height, width = matrices.shape
+    if layers > 1 or height < 4 * _SLAB:
+        return ON_LARGE.product(np.broadcast_to(np.ones(height, matrices.dtype), (layers, 1, height)), matrices)
+    end = height // _SLAB * _SLAB
+    totals = _sum_of_rows(matrices[0, :end].reshape(-1, _SLAB, width))
+    return (totals.sum((0, 1), np.float64) + matrices[0, end:].sum(0)).astype(matrices.dtype)
 
 
 def _sum_of_runs(rows: Array) -> Array:

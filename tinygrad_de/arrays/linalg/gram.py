@@ -42,7 +42,13 @@ def svd(a: np.ndarray, full_matrices: bool, compute_uv: bool) -> Any:
 def pinv(a: np.ndarray, rcond: float) -> Any:
     tall = _tall(a)
     squares = tall.mT @ tall
-    if not _is_clear(np.linalg.eigvalsh(squares), rcond):
+    try:
+        inverse = np.linalg.inv(squares)
+    except np.linalg.LinAlgError:
         return None
-    inverse = np.linalg.inv(squares) @ tall.mT
+    # The two norms bound the eigenvalues, which mostly saves finding them.
+    bounds = np.stack([1 / np.linalg.matrix_norm(inverse), np.linalg.matrix_norm(squares)], -1)
+    if not (_is_clear(bounds, rcond) or _is_clear(np.linalg.eigvalsh(squares), rcond)):
+        return None
+    inverse = inverse @ tall.mT
     return (inverse if tall.shape == a.shape else inverse.mT).astype(a.dtype, copy=False)

@@ -51,7 +51,7 @@ class Launcher:
 
     Args:
         paced: Find out from time to time whether threads pay. That needs calls that follow each other evenly.
-        stretched: The plan is elementwise work on vectors of one length, for `at_length`.
+        general: Stay on general code, as `at_length` needs.
     """
 
     def __init__(
@@ -61,17 +61,17 @@ class Launcher:
         threads: int,
         family: Family | None = None,
         paced: bool = True,
-        stretched: bool = False,
+        general: bool = False,
     ) -> None:
         self._cycles = cycles = plan.total(lambda kernel: estimate(kernel, target))
         is_long = cycles >= min(_WORTH_THREADS, 2 * _CYCLES_PER_PART * len(plan.steps))
         self._target, self._threads = target, threads if is_long else 1
-        self._pacer = Pacer() if paced and not stretched and cycles < _ALWAYS_THREADS else None
+        self._pacer = Pacer() if paced and not general and cycles < _ALWAYS_THREADS else None
         self._family: Family | None = None
-        if not (stretched or (family is not None and family.is_restless())):
+        if not (general or (family is not None and family.is_restless())):
             self._table = self._tuned(plan, rearranged=family is not None)
             return
-        calls = calls_for(_threads_of_kernels(plan, self._threads), target, general=True, only_general=stretched)
+        calls = calls_for(_threads_of_kernels(plan, self._threads), target, general=True, only_general=general)
         self._table, self._plan, self._runs = Table(plan, calls, self._threads), plan, 0
         untuned = sum(call.numbers is not None or cycles >= _WORTH_THREADS for call in calls.values())
         self._family, self._runs_to_tune = family if untuned else None, untuned * _CYCLES_TO_TUNE / (cycles + 1)
@@ -120,7 +120,7 @@ class Launcher:
         return status
 
     def at_length(self, length: int) -> Launcher:
-        """A launcher for vectors of this length, which is at most that of the plan. It shares this one's memory."""
+        """For a plan of elementwise work on vectors of one length, a launcher for shorter ones, in the same memory."""
         longest = max([math.prod(kernel.sizes) for kernel in _threads_of_kernels(self._plan, 1)])
         parts = max(1, min(self._threads, int(length / longest * self._cycles / _CYCLES_PER_PART)))
         other = copy.copy(self)

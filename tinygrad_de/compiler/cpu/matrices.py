@@ -50,7 +50,7 @@ def product(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None) -> np.
     return run(a, b, bias if bias is None else np.ascontiguousarray(bias))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=16384)  # Of 2 kB each. A transformer has some 20 for each length of text.
 def _function_for(
     a: Shape, b: Shape, a_strides: Shape, b_strides: Shape, dtype: DType, has_bias: bool, threads: int
 ) -> Callable[..., np.ndarray]:

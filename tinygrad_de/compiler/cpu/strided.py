@@ -9,16 +9,18 @@ import numpy as np
 from tinygrad_de.compiler.cpu.launcher import Launcher, plan_for
 from tinygrad_de.compiler.cpu.schedule import estimate
 from tinygrad_de.compiler.cpu.tiers import join_family
-from tinygrad_de.compiler.expressions import Buffer, View, order_of
+from tinygrad_de.compiler.drafts import Draft, Store
+from tinygrad_de.compiler.expressions import Buffer, Value, View, order_of
 from tinygrad_de.compiler.lowering import lower_views
 from tinygrad_de.compiler.memory import empty_maker
-from tinygrad_de.compiler.plan import Launch
+from tinygrad_de.compiler.plan import Launch, Plan
 from tinygrad_de.compiler.preparing import prepare
 from tinygrad_de.compiler.simplify import simplify
 from tinygrad_de.cpython import fork_safe_lock
-from tinygrad_de.machine.target import host
+from tinygrad_de.machine.target import host, refusal
 from tinygrad_de.machine.threads import get_num_threads
 from tinygrad_de.ops import DType, Shape
+from tinygrad_de.ops.large import copy_by_numpy
 from tinygrad_de.programs.program import Program
 
 Run: TypeAlias = Callable[..., list[np.ndarray]]
@@ -72,7 +74,7 @@ def compile_pointwise(program: Program) -> Run:
     sizes = {step.kernel.sizes if isinstance(step, Launch) else None for step in plan.steps}
     if not sizes <= {(), (STRETCH,)} or any(y.shape != (STRETCH,) for y in program.outputs):
         raise ValueError(f"native: this function does not work element by element. Leave out pointwise:\n{program}")
-    launcher = Launcher(plan, target, get_num_threads(), stretched=True)
+    launcher = Launcher(plan, target, get_num_threads(), general=True)
     first = next(position for position, x in enumerate(program.inputs) if x.shape)
     dtypes = tuple([y.dtype for y in program.outputs])
     lock = fork_safe_lock()
@@ -91,6 +93,17 @@ def compile_pointwise(program: Program) -> Run:
         return outputs
 
     return run
+
+
+def compile_copy(target: np.ndarray, source: np.ndarray, adding: bool) -> Callable[..., object]:
+    """`copy_by_numpy` for arrays that lie as these do. Memory limits its speed, so general code is as good as any."""
+    if refusal():
+        return copy_by_numpy
+    views = _view_of(target), _view_of(np.broadcast_to(source, target.shape))
+    store = Store(views[0], Value.of(views[1], target.shape).expression, "add" if adding else None)
+    plan = Plan([Draft(target.shape, [store], "cpu").launch({})], [x.buffer for x in views if x.buffer], False)
+    call = Launcher(plan, host(), get_num_threads(), general=True).call
+    return lambda target, source, adding: call((target, source))
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,8 +7,9 @@ from tinygrad_de.arrays.elementwise import erf, exp, expm1, log1p, sigmoid, tanh
 from tinygrad_de.arrays.joining import split
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.modes import composite
-from tinygrad_de.engine.tensor import Tensor, TensorLike
-from tinygrad_de.native import MANY_OPS, MANY_PASSES, native
+from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
+from tinygrad_de.native import MANY_OPS, MANY_PASSES, MANY_STEPS, native
+from tinygrad_de.native.rounding import by_rows
 from tinygrad_de.nn.functional.arguments import floats, one_of
 from tinygrad_de.ops import Shape
 from tinygrad_de.ops.reduction import MAX, SUM
@@ -204,9 +205,16 @@ def softmax(x: TensorLike, axis: int = -1) -> Tensor:
 
 
 @composite
-@native(MANY_PASSES)
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """x - logsumexp(x) along `axis`."""
+    x = as_tensor(x)
+    if x.ndim > 1 and type(axis) is int and axis in (-1, x.ndim - 1):
+        return by_rows(_log_softmax, MANY_STEPS, x, x.shape[-1:], -1)
+    return _log_softmax(x, axis)
+
+
+@native(MANY_STEPS)
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted, empty, axes = _shifted("log_softmax", x, axis)
     # The largest term, 1, stays out of the sum, where it would swallow a result near 0.
     largest = (shifted == 0).astype(shifted.dtype)

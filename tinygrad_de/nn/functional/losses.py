@@ -252,10 +252,10 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """-weight[target] x[target] for log-probabilities x of shape (batch, classes, ...). See `cross_entropy`."""
-    return _at_round_size(_nll_loss, MANY_PASSES, floats(x)[0], as_tensor(target), weight, ignore_index, reduction)
+    return _at_round_size(_nll_loss, MANY_STEPS, floats(x)[0], as_tensor(target), weight, ignore_index, reduction)
 
 
-@native(MANY_PASSES)
+@native(MANY_STEPS)
 def _nll_loss(x: Tensor, target: Tensor, weight: TensorLike | None, ignore_index: int, reduction: str) -> Tensor:
     return _label_loss("nll_loss", -x, target, weight, ignore_index, reduction)
 
