@@ -251,3 +251,15 @@ def test_large_copies_keep_their_bits_and_layouts_once_they_are_native(name, sha
     first, *later = [results() for _ in range(PATIENCE + 2)]
     assert later[-1] == first
     assert compiled or (name, dtype) == ("overlapping slices", "int8")
+
+
+def test_small_operands_with_a_large_result_equal_numpy_before_and_after_compiling():
+    column, row, seed = normal((500, 1)), normal(300), (normal((500, 300)) * 10).round()
+    for _ in range(PATIENCE + 2):
+        a, b = td.Tensor(column, requires_grad=True), td.Tensor(row, requires_grad=True)
+        (y := a - b).backward(seed)
+        np.testing.assert_equal(
+            [y.numpy(), a.grad.numpy()[:, 0], b.grad.numpy()], [column - row, seed.sum(1), -seed.sum(0)]
+        )
+    with pytest.raises(ValueError, match=r"subtract: shapes \(500, 2\) and \(300,\) do not broadcast"):
+        td.ones(500, 2) - b

@@ -15,6 +15,14 @@ from tinygrad_de.engine.graph import ancestors
 from tinygrad_de.engine.modes import observing
 from tinygrad_de.native import choice, native, updates
 
+
+@native()
+def exponentials(x):
+    inner = td.tanh(x)
+    outer = td.exp(inner)
+    return outer, inner, outer, outer.max()
+
+
 td.manual_seed(0)
 RECURRENT = td.nn.GRU(3, 8, bidirectional=True).to(dtype="float64")
 CASES = {
@@ -26,7 +34,10 @@ CASES = {
     "norm": (lambda x, w: F.layer_norm(x.T, 130, weight=w), [(130, 300), (130,)]),
     "gelu": (lambda x: F.softmax(F.gelu(x), 0), [(130, 300)]),
     "batch norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), [(37, 5, 14, 13), (5,), (5,)]),
+    "results that the gradient reads": (lambda x: sum(exponentials(x.T)) * td.sigmoid(x).T, [(130, 300)]),
     # The lengths of these are padded.
+    "log-probabilities": (lambda x: F.log_softmax(x), [(7, 11, 40)]),
+    "likelihoods": (lambda x: F.nll_loss(F.log_softmax(x, 1), np.arange(77) % 40, ignore_index=3), [(77, 40)]),
     "rows": (lambda x, w: F.gelu(F.rms_norm(F.layer_norm(x, 30, w, eps=0), 30)), [(3, 29, 30), (30,)]),
     "sides": (
         lambda x, w: F.max_pool2d(F.conv2d(x, w, stride=(1, 2), padding="same"), 3, 2),

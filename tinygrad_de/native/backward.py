@@ -15,7 +15,7 @@ from tinygrad_de.engine.modes import current_mode, using
 from tinygrad_de.engine.tensor import Tensor, constant, wrap
 from tinygrad_de.engine.tracing import Symbol
 from tinygrad_de.native.forms import Strided
-from tinygrad_de.ops.elementwise import IDENTITY
+from tinygrad_de.ops.elementwise import IDENTITY, TRANSCENDENTAL
 from tinygrad_de.ops.movement import PICK
 from tinygrad_de.ops.reduction import SUM
 from tinygrad_de.programs.capture import dependents, passes_gradients, trace_call
@@ -52,7 +52,8 @@ class Backward:
 
     Attributes:
         differentiable: The positions of the results that gradients flow through.
-        reductions, rows: The steps whose values it needs from the forward pass. `rows` are those of loops.
+        costly: The positions of the results that it takes from the forward pass, such as those of `tanh`.
+        reductions, rows: The other steps whose values it needs from there. `rows` are those of loops.
         compiled: By the inputs that need gradients and the seeds' layouts, what `compile` has given.
     """
 
@@ -60,6 +61,7 @@ class Backward:
         self.name, self.program, self.constants, self.form = name, program, constants, form
         reached = dependents(program, [x for x in program.inputs if x.dtype.kind == "f"], passes_gradients)
         self.differentiable = [position for position, y in enumerate(program.outputs) if y in reached]
+        self.costly = [position for position, y in enumerate(program.outputs) if y.op.name in TRANSCENDENTAL]
         self.reductions = _saved_reductions(program, reached)
         self.rows = _saved_rows(program) if self.differentiable else []
         self.compiled: dict[tuple[Any, ...], tuple[Run, list[int | None]]] = {}
@@ -85,14 +87,16 @@ class Backward:
     def compile(self, arrays: list[ndarray], seeded: list[int], needed: Sequence[bool]) -> tuple[Run, list[int | None]]:
         """A function of `arrays`, and where each input's gradient is among the seeds followed by its results.
 
-        The arrays are the inputs, the gradients of the `seeded` results, the reductions and the rows.
+        The arrays are the inputs, the gradients of the `seeded` results, the costly results, the reductions and the
+        rows.
         """
-        first_seed, first_reduction, first_row = len(needed), len(needed) + len(seeded), len(arrays) - len(self.rows)
+        first_seed, first_saved, first_row = len(needed), len(needed) + len(seeded), len(arrays) - len(self.rows)
+        saved = [self.program.outputs[position] for position in self.costly] + self.reductions
         made, places, models = dict[Symbol, Any](), list[int | None](), list[ndarray]()
 
         def sweep(*tensors: Tensor) -> list[Tensor]:
-            given = tensors[first_seed:first_reduction]
-            made.update(dict.fromkeys(self.reductions))
+            given = tensors[first_seed:first_saved]
+            made.update(dict.fromkeys(saved))
             seeds = {at: x.broadcast_to(self.program.outputs[at].shape) for at, x in zip(seeded, given)}
             unchanged, results = {x._value: place for place, x in enumerate(given)}, list[Tensor]()
             for array, found in zip(arrays, self.by_rules(seeds, tensors[:first_seed], needed, made)):
@@ -110,7 +114,7 @@ class Backward:
             return (lambda *arrays: []), places
         # The saved steps become inputs. The checks, which the forward pass has made, are left out.
         inputs, constants = list(captured.program.inputs), [x._value for x in captured.closure]
-        for place, step in enumerate(self.reductions, first_reduction):
+        for place, step in enumerate(saved, first_saved):
             inputs[place] = made[step] or inputs[place]
         rows = {(made.get(x.inputs[0]), x.attributes["index"]): row for x, row in zip(self.rows, inputs[first_row:])}
         for x in captured.program.steps if rows else ():

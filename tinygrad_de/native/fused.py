@@ -111,7 +111,7 @@ class Fused:
             alone = len(backward.differentiable) == 1
             output = arrays[flow[0]] if alone else tuple(arrays[:count])
             node = Node(self.op, parents, values, output, self.attributes, mode.scope)
-            node.shortcut = Shortcut(backward, arrays[count:])
+            node.shortcut = Shortcut(backward, [*map(arrays.__getitem__, backward.costly), *arrays[count:]])
             if alone:
                 results[flow[0]]._node = node
             else:
