@@ -72,16 +72,16 @@ def main():
         sys.exit(f"no row matches {' '.join(arguments.patterns)}. See the names with --list")
     results = {"machine": report.describe_machine(arguments.device), "rounds": arguments.rounds}
     results |= {"rows": [], "overheads": [], "failed": []}
-    if arguments.device == "cpu":
-        from benchmarks import peak  # It needs LLVM, which a machine with a GPU may lack.
-
-        results["peak"] = peak.flops()
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     if arguments.ahead > 0:
         compile_ahead([name for _, name, _ in jobs], arguments.device, arguments.names, arguments.ahead)
     for _, name, job in jobs:
         try:
             for result in job():
+                if "flops" in result and arguments.device == "cpu":
+                    from benchmarks import peak  # It needs LLVM, which a machine with a GPU may lack.
+
+                    result["peak"] = peak.flops()  # On a shared machine it moves from one minute to the next.
                 results["rows" if "timings" in result else "overheads"].append(result)
                 print(report.progress_line(result), flush=True)
         except Exception:  # One broken row should not cost the others. The exit status reports it.

@@ -119,6 +119,8 @@ def peak_memory():
 
 
 def large_product():
+    from benchmarks import peak
+
     a, b = (np.random.default_rng(seed).standard_normal((LARGE_SIDE,) * 2, np.float32) for seed in range(2))
     contenders = {
         JIT: lambda: [Runner(td.jit(td.matmul), [(td.Tensor(a), td.Tensor(b))], td.Tensor.numpy)],
@@ -127,6 +129,7 @@ def large_product():
     timings = measure(Row("product", "overheads", contenders), contenders, rounds=5)["timings"]
     own, theirs = (2e-9 * LARGE_SIDE**3 / timings[name]["seconds"] for name in contenders)
     yield figure(f"A product of two {LARGE_SIDE}x{LARGE_SIDE} matrices, jit", "GFLOP/s", own, theirs, "NumPy")
+    yield figure("That product's share of the peak", "%", 100e9 * own / peak.flops())
 
 
 def memory_growth():

@@ -73,14 +73,15 @@ def progress_line(result):
     return f"{result['name']}: {', '.join(times)} µs; {', '.join(ratios)}"
 
 
-def _group_tables(group, rows, peak):
+def _group_tables(group, rows):
     names = [name for name in TITLES if any(name in row["timings"] for row in rows)]
     header = [GROUPS.get(group, group), *map(TITLES.get, names), *SPEEDUPS]
     lines = [[row["name"], *_cells(row, names, "seconds", 1e6), *map(_ratio, speedups(row))] for row in rows]
-    if peak and all("flops" in row for row in rows):
-        header.append("`jit`'s share of the peak")
+    if all("peak" in row for row in rows):
+        header.append("`jit`'s share of the peak GFLOP/s")
         for line, row in zip(lines, rows):
-            line.append(f"{row['flops'] / row['timings'][JIT]['seconds'] / peak:.0%}")
+            share = row["flops"] / row["timings"][JIT]["seconds"] / row["peak"]
+            line.append(f"{share:.0%} of {row['peak'] / 1e9:.0f}")
     yield _table(header, lines)
     compilers = [name for name in names if name in (JIT, COMPILED, "jax")]
     if group in ("workloads", "real") and compilers:
@@ -115,15 +116,14 @@ def _by_tenths(ratios):
 
 
 def markdown(results):
-    peak = results.get("peak")
     sections = [
         f"Measured on {results['machine']}. Times are microseconds a step, medians of {results['rounds']} interleaved "
-        "rounds." + (f" The processor's peak is {peak / 1e9:.0f} GFLOP/s.\n" if peak else "\n")
+        "rounds.\n"
     ]
     groups = dict.fromkeys(row["group"] for row in results["rows"])
     for group in [*[name for name in GROUPS if name in groups], *[name for name in groups if name not in GROUPS]]:
         rows = [row for row in results["rows"] if row["group"] == group]
-        sections += [_slow_operations(rows)] if group == "operations" else _group_tables(group, rows, peak)
+        sections += [_slow_operations(rows)] if group == "operations" else _group_tables(group, rows)
     if results["overheads"]:
         lines = [[x["name"], f"{_number(x['value'])} {x['unit']}", _compared(x)] for x in results["overheads"]]
         sections.append(_table(["Other figures", "Measured", "Compared with"], lines))
