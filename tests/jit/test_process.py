@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -259,3 +260,24 @@ def test_a_signal_handler_is_no_part_of_the_traced_function(transform):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert seen == [(True, 6)] and result.tolist() == [3, 3]
+
+
+def test_signals_that_arrive_while_garbage_is_collected_do_not_crash_a_trace():
+    script = """
+import gc, signal
+import tinygrad_de as td
+from tinygrad_de.programs.replay import tracing
+
+signal.signal(signal.SIGINT, lambda *_: None)
+gc.callbacks.append(interrupt := lambda *_: signal.raise_signal(signal.SIGINT))
+with tracing("a test"):
+    x = td.ones(2)
+    for step in range(200):
+        gc.set_threshold(step % 7 + 1)
+        with td.no_grad():
+            x = x + 1
+gc.callbacks.remove(interrupt)
+print(td.ones(2, requires_grad=True) * 2)
+"""
+    found = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONMALLOC": "debug"})
+    assert found.strip() == b"Tensor([2., 2.], requires_grad=True)"

@@ -8,7 +8,7 @@ from tinygrad_de.arrays.conversion import copy
 from tinygrad_de.arrays.indexing import take
 from tinygrad_de.arrays.shaping import along, broadcast_to, one_axis, with_shape
 from tinygrad_de.engine.dispatch import promote
-from tinygrad_de.engine.modes import composite
+from tinygrad_de.engine.modes import call_own_code, composite
 from tinygrad_de.engine.tensor import Tensor, TensorLike, as_tensor
 from tinygrad_de.native.primitives import concatenated
 
@@ -93,7 +93,7 @@ def split(x: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[
     >>> split(Tensor([1, 2, 3, 4]), 2), split(Tensor([1, 2, 3]), [1])
     ([Tensor([1, 2]), Tensor([3, 4])], [Tensor([1]), Tensor([2, 3])])
     """
-    return _split(x, indices_or_sections, axis, "split")
+    return call_own_code(_split, (x, indices_or_sections, axis, "split"), {})
 
 
 def array_split(x: TensorLike, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tinygrad_de.cpython import without_collector
 from tinygrad_de.engine.dispatch import apply
 from tinygrad_de.engine.graph import Leaf, ancestors
 from tinygrad_de.engine.modes import current_mode, using
@@ -193,6 +194,7 @@ def rehearse(purpose: str, function: Callable[..., Any], arguments: Sequence[Bla
     return None if captured.cleared or any(cell is not RANDOM_STATE for cell in captured.written) else captured
 
 
+@without_collector()
 def _watched(watcher: Watcher, function: Callable[..., Any], arguments: Sequence[Blank]) -> Captured:
     from tinygrad_de.watching.session import count_as_outside, run_watched
 

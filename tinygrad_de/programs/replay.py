@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import copy_context
+from typing import Any
 
 from tinygrad_de.cpython import signal_handlers_in
 from tinygrad_de.engine.autodiff import fresh_variable, gradients
@@ -18,7 +20,12 @@ from tinygrad_de.programs.program import Program
 def tracing(purpose: str) -> Iterator[Trace]:
     """Trace a block. `purpose`, such as "td.jit", appears in errors."""
     trace, mode = Trace(purpose), current_mode()
-    untraced = using(recording=mode.recording, trace=None, scope=mode.scope)
+    outside = using(recording=mode.recording, trace=None, scope=mode.scope)
+
+    def untraced(handler: Callable[..., Any]) -> Callable[..., Any]:
+        # In Python 3.11 a handler can run in the midst of setting a context variable, and setting another crashes it.
+        return lambda *arguments: copy_context().run(outside(handler), *arguments)
+
     try:
         with nullcontext() if trace.outer else signal_handlers_in(untraced), using(trace=trace):
             yield trace
